@@ -1,0 +1,3 @@
+from tensorkind.cli.main import main
+
+main()

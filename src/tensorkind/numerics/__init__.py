@@ -1,0 +1,1 @@
+"""Cast, pack, quantise, normalise, generate and compare tensors."""

@@ -1,0 +1,1 @@
+"""One protocol for running models, one module per runtime, and the worker process."""

@@ -1,0 +1,29 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    """The folder of public models and tensor files."""
+    if "TENSORKIND_CORPUS" not in os.environ:
+        pytest.skip("TENSORKIND_CORPUS is not set")
+    return Path(os.environ["TENSORKIND_CORPUS"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Runs the real command in a process of its own."""
+
+    def run(*arguments, **options):
+        command = [sys.executable, "-m", "tensorkind", *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, timeout=600, check=False, **options)
+
+    return run
