@@ -1,0 +1,98 @@
+"""Outputs that appear whole or not at all."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from tensorkind.errors import FileError
+
+PathLike = str | os.PathLike[str]
+
+
+def refuse_overwrite(output: PathLike, *inputs: PathLike) -> None:
+    """Raises FileError if `output` is one of `inputs`, under any name or link."""
+    target = Path(output).expanduser()
+    if not target.exists():
+        return
+    for source in map(Path, inputs):
+        if source.exists() and target.samefile(source):
+            raise FileError(f"{output} is the input {source}, which is never overwritten; choose another output.")
+
+
+@contextmanager
+def atomic_file(path: PathLike) -> Iterator[BinaryIO]:
+    """A binary file that replaces `path` when the block ends without an error. A link is written through."""
+    with _naming(path):
+        target = Path(path).expanduser().resolve()
+        if target.exists() and not target.is_file():
+            raise FileError(f"Cannot write {path}: it is {'a folder' if target.is_dir() else 'not a regular file'}.")
+        temporary = _temporary_in(target.parent)
+        try:
+            with temporary.open("xb") as file:
+                if target.exists():
+                    shutil.copymode(target, temporary)
+                yield file
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: PathLike, *, replaces: Iterable[str] = ()) -> Iterator[Path]:
+    """An empty folder whose entries appear in `path` when the block ends without an error.
+
+    If `path` exists, its files stay unless a new one has the same name or they match a glob in `replaces`.
+    """
+    with _naming(path):
+        target = Path(path).expanduser().resolve()
+        if target.exists() and not target.is_dir():
+            raise FileError(f"Cannot write the folder {path}: it is a file.")
+        temporary = _temporary_in(target if target.exists() else target.parent)
+        try:
+            temporary.mkdir()
+            yield temporary
+            if temporary.parent == target:
+                _merge(temporary, target, replaces)
+            else:
+                temporary.rename(target)
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)
+
+
+def _merge(staged: Path, target: Path, replaces: Iterable[str]) -> None:
+    new = sorted(file.relative_to(staged) for file in staged.rglob("*") if file.is_file())
+    stale = {file.relative_to(target) for pattern in replaces for file in target.glob(pattern)}
+    old = [name for name in stale.union(new) if (target / name).is_file() and name.parts[0] != staged.name]
+    # Old files are set aside rather than overwritten, so that an interruption can put them back.
+    moves = [(target / name, _temporary_in(staged)) for name in old] + [(staged / name, target / name) for name in new]
+    started = []
+    try:
+        for source, destination in moves:
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            started.append((source, destination))
+            source.rename(destination)
+    except BaseException:
+        for source, destination in reversed(started):
+            if not os.path.lexists(source):
+                destination.rename(source)
+        raise
+
+
+def _temporary_in(folder: Path) -> Path:
+    return folder / f".tensorkind-{os.urandom(8).hex()}.tmp"
+
+
+@contextmanager
+def _naming(path: PathLike) -> Iterator[None]:
+    """Reports a full disk or a missing folder under the output's name, not the temporary one."""
+    try:
+        yield
+    except OSError as error:
+        parent = Path(path).expanduser().parent
+        cause = (error.strerror or str(error)) if parent.is_dir() else f"the folder {parent} does not exist"
+        raise FileError(f"Cannot write {path}: {cause}.") from error
