@@ -1,0 +1,96 @@
+"""The kernel of the MX formats and NVFP4, which finds each block's scale and rounds its elements while in cache."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+
+from tensorkind.dtypes import DType
+from tensorkind.numerics.kernels.build import Kernel, build
+from tensorkind.numerics.kernels.decode import NATIVE, decode, format_of, stored_as
+from tensorkind.numerics.kernels.encode import Encoder
+from tensorkind.numerics.kernels.lanes import Lanes, select
+from tensorkind.numerics.kernels.program import Memory, Program, first_lanes
+from tensorkind.numerics.quantized import BLOCK_SCHEMES, BlockScheme
+
+_WIDTH = 16  # also the blocks in a batch, whose scales are worked out side by side
+
+
+@cache
+def block_kernel(source: DType, element: str, scheme: str) -> Kernel:
+    """Takes (start, count, tile, out, scales, global scale), with whole blocks."""
+    return build(_blocks, (source, element, BLOCK_SCHEMES[scheme]), "i64 i64 array array array f64")
+
+
+def _blocks(
+    program: Program,
+    source: DType,
+    element: str,
+    scheme: BlockScheme,
+    start: Lanes,
+    count: Lanes,
+    tile: Memory,
+    out: Memory,
+    scales: Memory,
+    global_scale: Lanes,
+) -> None:
+    bits = f"u{element[1:]}"  # as integers, magnitudes keep their order and NaN is the largest
+    partial_maxima, factors = program.scratch(bits, _WIDTH * _WIDTH), program.scratch(element, _WIDTH)
+
+    def load(block: Lanes) -> Lanes:
+        codes = tile.load(block * scheme.block, stored_as(source), scheme.block)
+        return decode(program, codes, source).to(element)
+
+    blocks = count // scheme.block
+    with program.each(blocks, _WIDTH) as batch:
+        size = (blocks - batch).at_most(_WIDTH)
+        with program.each(size) as block:
+            magnitudes = abs(load(batch + block)).view(bits)
+            while magnitudes.width > _WIDTH:
+                magnitudes = Lanes.at_least(*magnitudes.halves())
+            partial_maxima.store(block * _WIDTH, magnitudes)
+        rows = [partial_maxima.load(size.like(row * _WIDTH), bits, _WIDTH) for row in range(_WIDTH)]
+        largest = _row_maxima(rows).view(element)
+
+        if scheme.has_global_scale:
+            codes, factor = _float_scales(program, scheme, largest.to("f32"), global_scale.to("f32"))
+        else:
+            codes, factor = _power_scales(program, scheme, largest)
+        scales.store(start // scheme.block + batch, codes, first_lanes(size, _WIDTH))
+        # A NaN scale makes its whole block NaN, so the elements do not matter.
+        factors.store(size.like(0), select(largest.is_nan(), 0, factor.to(element)))
+
+        with program.each(size) as block:
+            scaled = load(batch + block) * factors.load(block, element)
+            if scheme.element_scale != 1:
+                scaled /= scheme.element_scale
+            encoder = Encoder(program, scheme.element, "saturate", nan_code=0)
+            out.store(start + (batch + block) * scheme.block, encoder.encode(scaled))
+
+
+def _row_maxima(rows: list[Lanes]) -> Lanes:
+    """Lane i is the maximum of rows[i]. Halving all rows together takes a third of the work of reducing each."""
+    while len(rows) > 1:
+        rows = [
+            first.pick(range(0, 2 * _WIDTH, 2), second).at_least(first.pick(range(1, 2 * _WIDTH, 2), second))
+            for first, second in zip(rows[::2], rows[1::2], strict=True)
+        ]
+    return rows[0]
+
+
+def _power_scales(program: Program, scheme: BlockScheme, largest: Lanes) -> tuple[Lanes, Lanes]:
+    """MX: the codes of 2^(floor(log2(largest)) - the element's top exponent), and their reciprocals."""
+    layout, carrier = format_of(scheme.scale), NATIVE[largest.element]
+    top_exponent = math.floor(math.log2(scheme.element.max * scheme.element_scale))
+    exponent = (largest.view(f"i{largest.bits}") >> carrier.mantissa_bits).to("i32") - carrier.bias
+    codes = (exponent - top_exponent + layout.bias).at_least(0).at_most(layout.max_code)
+    reciprocal = decode(program, (codes.like(2 * layout.bias) - codes).to("u8"), scheme.scale)
+    return select(largest.is_nan(), layout.max_code + 1, codes).to("u8"), reciprocal
+
+
+def _float_scales(program: Program, scheme: BlockScheme, largest: Lanes, global_scale: Lanes) -> tuple[Lanes, Lanes]:
+    """NVFP4, with torchao's order of operations, on which the last bit depends."""
+    wanted = largest / scheme.element.max / global_scale
+    smallest = format_of(scheme.scale).smallest_normal
+    codes = Encoder(program, scheme.scale, "saturate").encode(select(wanted < smallest, smallest, wanted))
+    return codes, global_scale.like(1) / global_scale / decode(program, codes, scheme.scale)

@@ -1,0 +1,46 @@
+"""The kernel that converts one numeric type to another."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from tensorkind.dtypes import DType
+from tensorkind.numerics.kernels.build import Kernel, build
+from tensorkind.numerics.kernels.decode import decode, stored_as
+from tensorkind.numerics.kernels.encode import Encoder
+from tensorkind.numerics.kernels.lanes import Lanes
+from tensorkind.numerics.kernels.program import Memory, Program
+from tensorkind.numerics.kernels.rounding import Rounder, noise
+from tensorkind.numerics.rules import CastRule
+
+_WIDTH = 32
+
+
+@cache
+def cast_kernel(source: DType, target: DType, rule: CastRule) -> Kernel:
+    """Takes (start, count, tile, out, seed), converts the tile into out[start:], and returns a refused index or -1."""
+    return build(_cast, (source, target, rule), "i64 i64 array array u64")
+
+
+def _cast(
+    program: Program,
+    source: DType,
+    target: DType,
+    rule: CastRule,
+    start: Lanes,
+    count: Lanes,
+    tile: Memory,
+    out: Memory,
+    seed: Lanes,
+) -> None:
+    for step in program.steps(count, _WIDTH):
+        codes = step.load(tile, stored_as(source))
+        values = decode(program, codes, source)
+        if rule.through_float32:
+            values = values.to("f32")
+        if rule.ignores_sign:
+            values = abs(values)
+        random_bits = noise(seed, start + step.index, _WIDTH) if rule.rounding == "stochastic" else None
+        encoder = Encoder(program, target, rule.overflow, Rounder(rule.rounding, random_bits), rule.nan_code)
+        step.store(out, encoder.encode(values, source), start)
+        encoder.report(step, start)

@@ -1,0 +1,195 @@
+"""Rounds float and integer lanes to the codes of any numeric type, in one step."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from functools import reduce
+
+from tensorkind.dtypes import DType, FloatFormat, Kind, Specials
+from tensorkind.numerics.kernels.decode import DOUBLE, HALF, NATIVE, SINGLE, format_of, stored_as
+from tensorkind.numerics.kernels.lanes import Lanes, select
+from tensorkind.numerics.kernels.program import Program, Step
+from tensorkind.numerics.kernels.rounding import Rounder
+
+
+@dataclass
+class Encoder:
+    """Encodes one vector. `refused` collects the lanes that have no code under these settings."""
+
+    program: Program
+    target: DType
+    overflow: str
+    rounder: Rounder = field(default_factory=Rounder)
+    nan_code: int | None = None  # what NaN becomes in a type without one; None refuses it
+    refused: list[Lanes] = field(default_factory=list)
+
+    def encode(self, values: Lanes, source: DType | None = None) -> Lanes:
+        """`source` bounds integer values."""
+        if self.target.kind is Kind.BOOL:
+            codes = self._replace_nan(values.differs(0).to("u8"), values)
+        elif values.kind == "f":
+            codes = self._float(values) if self.target.is_float else self._whole(values)
+        else:
+            assert source is not None
+            codes = (
+                self._float(self._to_precision(values, source)) if self.target.is_float else self._fit(values, source)
+            )
+        codes = codes.to(stored_as(self.target))
+        return codes & (1 << self.target.bits) - 1 if self.target.is_integer and self.target.bits < 8 else codes
+
+    def report(self, step: Step, offset: Lanes) -> None:
+        """Ends the kernel at the first lane that was refused."""
+        if self.refused:
+            self.program.refuse(step.only(reduce(Lanes.__or__, self.refused)), step.index + offset)
+
+    def _replace_nan(self, codes: Lanes, values: Lanes) -> Lanes:
+        if values.kind != "f":
+            return codes
+        if self.nan_code is None:
+            self.refused.append(values.is_nan())
+            return codes
+        return select(values.is_nan(), self.nan_code, codes)
+
+    def _fit(self, values: Lanes, source: DType) -> Lanes:
+        """Integer to integer."""
+        if self.overflow == "wrap":
+            return self._wrap(values)
+        fitted = values.at_least(self.target.min) if source.min < self.target.min else values
+        fitted = fitted.at_most(self.target.max) if source.max > self.target.max else fitted
+        if self.overflow == "error":
+            self.refused.append(fitted.differs(values))
+        return fitted
+
+    def _wrap(self, values: Lanes) -> Lanes:
+        if not 32 < self.target.bits < 64:
+            return values
+        spare = 64 - self.target.bits  # int48 lies sign-extended in an int64
+        return values.to("i64") << spare >> spare
+
+    def _whole(self, values: Lanes) -> Lanes:
+        """Float to integer."""
+        target = self.target
+        whole = self.rounder.whole(values)
+        if self.overflow == "wrap":
+            self.refused.append(abs(whole).equals(math.inf))
+            residue = whole - (whole * 2.0**-64).apply("trunc") * 2.0**64
+            magnitude = abs(residue).at_least(0).to("u64")
+            return self._replace_nan(self._wrap(select(residue < 0, -magnitude, magnitude)), values)
+        if self.overflow == "error":
+            self.refused.append((whole < target.min) | (whole >= target.max + 1))
+        element = "i32" if target.bits < 32 else f"{'i' if target.kind is Kind.INT else 'u'}{target.storage.bits}"
+        whole = whole.at_least(target.min)
+        if target.bits <= NATIVE[values.element].mantissa_bits:
+            codes = whole.at_most(target.max).to(element)
+        else:  # the maximum itself is no float
+            codes = select(whole >= target.max + 1, target.max, whole.to(element))
+        return self._replace_nan(codes, values)
+
+    def _to_precision(self, values: Lanes, source: DType) -> Lanes:
+        """Integers as floats that round to the target as the integers themselves would."""
+        layout = format_of(self.target)
+        element = "f64" if layout == DOUBLE else "f32"
+        carrier = NATIVE[element]
+        if source.bits <= carrier.mantissa_bits or (layout == carrier and self.rounder.mode == "nearest_even"):
+            return values.to(element)
+        negative = values < 0
+        magnitude = abs(values).view(f"u{values.bits}")
+        spare = magnitude.like(values.bits - carrier.mantissa_bits - 1)
+        places = spare - magnitude.leading_zeros().at_most(spare)
+        if layout == carrier:
+            top = magnitude & 1 << values.bits - 1  # set aside, so that rounding cannot carry out of the lanes
+            steps = self.rounder.shift(magnitude ^ top, places, negative) + (top >> places)
+        else:  # an odd last bit stands for all that was dropped, which makes the second rounding right
+            steps = magnitude >> places
+            steps |= (steps << places).differs(magnitude).to(steps.element)
+        power = (places.to(f"u{carrier.bits}") + carrier.bias << carrier.mantissa_bits).view(element)
+        rounded = steps.to(f"i{carrier.bits}").to(element) * power
+        return select(negative, -rounded, rounded)
+
+    def _float(self, values: Lanes) -> Lanes:
+        """Float to float."""
+        layout, source = format_of(self.target), NATIVE[values.element]
+        usual = self.rounder.mode == "nearest_even" and self.overflow == "infinity"
+        if layout in NATIVE.values() and source.fits_in(layout):
+            widened = values.to(f"f{layout.bits}")
+            if self.overflow == "saturate":
+                widened = select(values.is_nan(), widened, widened.at_least(layout.min).at_most(layout.max))
+            return widened.view(f"u{layout.bits}")
+        if usual and (layout == SINGLE or (layout == HALF and source == SINGLE and self.program.converts_half)):
+            return values.to(f"f{layout.bits}").view(f"u{layout.bits}")
+
+        bits = values.view(f"u{values.bits}")
+        negative = bits.view(f"i{values.bits}") < 0
+        if usual and layout.exponent_bits == source.exponent_bits:
+            # Infinity and the sign are in place already, so bfloat16 is the rounded top half.
+            places = source.bits - layout.bits
+            quiet = bits >> places | 1 << layout.mantissa_bits - 1
+            return select(values.is_nan(), quiet, self.rounder.shift(bits, places, negative))
+
+        codes = self._bounded(abs(values), negative, layout)
+        nan = _nan_code(layout)
+        if layout.has_nan and layout.has_negative_zero:
+            codes = select(values.is_nan(), nan, codes)
+        if layout.signed:
+            sign = bits >> source.bits - layout.bits & 1 << layout.bits - 1
+            codes = codes | sign if layout.has_negative_zero else select(codes.equals(0), 0, codes | sign)
+        else:
+            below = values < 0 if layout.has_zero else values <= 0
+            codes = select(below, nan if self.overflow == "nan" else 0, codes)
+            if self.overflow == "error":
+                self.refused.append(below)
+        if not layout.has_nan:
+            return self._replace_nan(codes, values)
+        return codes if layout.has_negative_zero else select(values.is_nan(), nan, codes)
+
+    def _bounded(self, magnitude: Lanes, negative: Lanes, layout: FloatFormat) -> Lanes:
+        """The codes of magnitudes, with overflow dealt with. NaN gives any code."""
+        if self.overflow == "saturate":
+            return self._round(magnitude.at_most(layout.max), negative, layout)
+        beyond = layout.max_code + 1
+        ceiling = layout.max + math.ldexp(layout.eps, layout.max_exponent)
+        codes = self._round(magnitude.at_most(ceiling if ceiling < SINGLE.max else math.inf), negative, layout)
+        codes = codes.at_most(beyond) if ceiling > SINGLE.max else codes
+        infinite = magnitude.equals(math.inf)
+        overflowed = codes.equals(beyond) & ~infinite if layout.has_infinity else codes.equals(beyond)
+        if self.overflow == "error":
+            self.refused.append(overflowed & ~magnitude.is_nan())
+            return codes
+        if self.overflow == "nan" and layout.has_infinity:
+            codes = select(overflowed, _nan_code(layout), codes)
+        # Otherwise the code after the largest value is the infinity or the NaN that is wanted.
+        shrinks = self.rounder.shrinks(negative)
+        return codes if shrinks is None else select(overflowed & shrinks & ~infinite, layout.max_code, codes)
+
+    def _round(self, magnitude: Lanes, negative: Lanes, layout: FloatFormat) -> Lanes:
+        source = NATIVE[magnitude.element]
+        bits = magnitude.view(f"u{magnitude.bits}")
+        places = source.mantissa_bits - layout.mantissa_bits
+        one = 1 << source.mantissa_bits  # one step of the source's exponent field
+        lowest = layout.min_exponent + source.bias  # that field at the target's smallest normal value
+
+        if not layout.has_zero:
+            if lowest == 0:  # the smallest value is subnormal in the source
+                bits = select(bits < one, bits.at_least(one // 2) * 2 - one, bits)
+            return self.rounder.shift(bits.at_least(lowest * one) - lowest * one, places, negative)
+
+        if self.rounder.mode == "nearest_even" and layout.max_exponent + places < source.max_exponent:
+            # Adding a power of two whose last place is the target's step makes the CPU round, subnormals included.
+            power = (bits & source.max_code + 1).at_least(lowest * one)
+            magic = power + places * one
+            steps = (magnitude + magic.view(magnitude.element)).view(bits.element) - magic
+            return steps + (power - lowest * one >> places)
+
+        exponent = (bits >> source.mantissa_bits).at_least(1).at_most(lowest)
+        fixed_point = bits - (exponent - 1) * one
+        wanted = bits.like(places + lowest) - exponent
+        possible = wanted.at_most(bits.bits - 1)
+        if self.rounder.noise is not None:  # only here does it matter how far below the smallest step a value is
+            fixed_point = fixed_point >> (wanted - possible).at_most(bits.bits - 1)
+        return self.rounder.shift(fixed_point, possible, negative)
+
+
+def _nan_code(layout: FloatFormat) -> int:
+    quiet = 1 << layout.mantissa_bits - 1 if layout.specials is Specials.IEEE else 0
+    return layout.max_code + 1 | quiet

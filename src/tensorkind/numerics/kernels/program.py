@@ -1,0 +1,162 @@
+"""Memory, variables and control flow for writing kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from tensorkind.numerics.kernels.lanes import Lanes, Operand, call_intrinsic, llvm_type
+
+_UNALIGNED = ir.IntType(32)(1)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The data of a contiguous array. Indices count elements of the type that is read or written."""
+
+    builder: Any
+    address: Any
+
+    def load(self, index: Lanes, element: str, width: int = 0, mask: Lanes | None = None) -> Lanes:
+        """Lanes outside `mask` are not read, and hold zero."""
+        pointer = self._pointer(index, element, width)
+        if mask is None:
+            return index.wrap(self.builder.load(pointer, align=1), element)
+        zeros = mask.like(0, element)
+        arguments = [pointer, _UNALIGNED, mask.value, zeros.value]
+        return zeros.wrap(call_intrinsic(self.builder, f"masked.load.{zeros.suffix}.p0", zeros.value.type, arguments))
+
+    def store(self, index: Lanes, values: Lanes, mask: Lanes | None = None) -> None:
+        pointer = self._pointer(index, values.element, values.width)
+        if mask is None:
+            self.builder.store(values.value, pointer, align=1)
+        else:
+            arguments = [values.value, pointer, _UNALIGNED, mask.value]
+            call_intrinsic(self.builder, f"masked.store.{values.suffix}.p0", ir.VoidType(), arguments)
+
+    def _pointer(self, index: Lanes, element: str, width: int) -> Any:
+        first = self.builder.bitcast(self.address, llvm_type(element).as_pointer())
+        return self.builder.bitcast(self.builder.gep(first, [index.value]), llvm_type(element, width).as_pointer())
+
+
+class Variable:
+    """A value that changes inside loops and branches."""
+
+    def __init__(self, initial: Lanes) -> None:
+        self._initial = initial
+        self._slot = cgutils.alloca_once(initial.builder, initial.value.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Lanes:
+        return self._initial.wrap(self._initial.builder.load(self._slot))
+
+    @value.setter
+    def value(self, new: Lanes) -> None:
+        self._initial.builder.store(self._initial.like(new).value, self._slot)
+
+
+def lane_numbers(scalar: Lanes, width: int) -> Lanes:
+    """0, 1, 2, ... for the kernel that `scalar` belongs to."""
+    return scalar.wrap(llvm_type("i32", width)(list(range(width))), "i32")
+
+
+def first_lanes(count: Lanes, width: int) -> Lanes:
+    return lane_numbers(count, width) < count.to("i32")
+
+
+@dataclass(frozen=True)
+class Step:
+    """One vector's worth of a loop. `remaining` is set in the last step, where that is fewer than `width`."""
+
+    index: Lanes
+    width: int
+    remaining: Lanes | None = None
+
+    @property
+    def mask(self) -> Lanes | None:
+        return None if self.remaining is None else first_lanes(self.remaining, self.width)
+
+    def load(self, memory: Memory, element: str, offset: Operand = 0) -> Lanes:
+        return memory.load(self.index + offset, element, self.width, self.mask)
+
+    def store(self, memory: Memory, values: Lanes, offset: Operand = 0) -> None:
+        memory.store(self.index + offset, values, self.mask)
+
+    def only(self, condition: Lanes) -> Lanes:
+        """`condition`, but false past the end."""
+        mask = self.mask
+        return condition if mask is None else condition & mask
+
+    def split(self, parts: int) -> Step:
+        """The same step through elements that each consist of several parts."""
+        return Step(self.index * parts, self.width * parts, None if self.remaining is None else self.remaining * parts)
+
+
+class Program:
+    """The kernel being built."""
+
+    def __init__(self, builder: Any, cpu_features: str) -> None:
+        self.builder = builder
+        # Without these instructions LLVM calls a helper that the process may not have.
+        self.converts_half = "+f16c" in cpu_features or builder.module.triple.startswith(("aarch64", "arm64"))
+        self._end = builder.append_basic_block("end")
+        self._refused = self.variable(-1, "i64")
+
+    def constant(self, number: float, element: str, width: int = 0) -> Lanes:
+        return Lanes(self.builder, cgutils.false_bit, "u1").like(number, element).spread(width)
+
+    def variable(self, number: float, element: str, width: int = 0) -> Variable:
+        return Variable(self.constant(number, element, width))
+
+    def scratch(self, element: str, count: int) -> Memory:
+        return Memory(self.builder, cgutils.alloca_once(self.builder, llvm_type(element, count), zfill=True))
+
+    @contextmanager
+    def when(self, condition: Lanes, *, rare: bool = False) -> Iterator[None]:
+        with self.builder.if_then(condition.value, likely=False if rare else None):
+            yield
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Lanes]) -> Iterator[None]:
+        test, body, after = (self.builder.append_basic_block(name) for name in ("test", "body", "after"))
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        self.builder.cbranch(condition().value, body, after)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.branch(test)
+        self.builder.position_at_end(after)
+
+    @contextmanager
+    def each(self, count: Lanes, stride: int = 1) -> Iterator[Lanes]:
+        """Loops over range(0, count, stride)."""
+        index = self.variable(0, "i64")
+        with self.repeat(lambda: index.value < count):
+            yield index.value
+            index.value += stride
+
+    def steps(self, count: Lanes, width: int) -> Iterator[Step]:
+        """Loops over `count` elements. The body is emitted twice: for whole vectors, and masked for the rest."""
+        remaining = count & width - 1
+        with self.each(count - remaining, width) as index:
+            yield Step(index, width)
+        with self.when(remaining > 0):
+            yield Step(count - remaining, width, remaining)
+
+    def refuse(self, lanes: Lanes, index: Lanes) -> None:
+        """Ends the kernel if any lane holds; its result is then `index` plus the first such lane."""
+        with self.when(lanes.any(), rare=True):
+            self._refused.value = index + lanes.first()
+            self.builder.branch(self._end)
+
+    def finish(self) -> Lanes:
+        """The index that was refused, or -1."""
+        self.builder.branch(self._end)
+        self.builder.position_at_end(self._end)
+        return self._refused.value
