@@ -23,3 +23,7 @@ from .numerics.threads import set_threads as set_threads
 from .numerics.vectors import as_lanes as as_lanes
 from .numerics.vectors import as_vectors as as_vectors
 from .numerics.vectors import format_value as format_value
+from .numerics.normalize import denormalize as denormalize
+from .numerics.normalize import normalize as normalize
+from .numerics.rescale import multiplier_and_shift as multiplier_and_shift
+from .numerics.rescale import rescale as rescale

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -15,7 +14,7 @@ from tensorkind.numerics.arrays import Array, ArrayLike, as_array
 from tensorkind.numerics.cast import cast, refuse
 from tensorkind.numerics.grouping import Grouping
 from tensorkind.numerics.rules import Rounding
-from tensorkind.numerics.tiles import run_tiles
+from tensorkind.numerics.tiles import Kernel, run_tiles
 
 _SINGLE, _DOUBLE = SCALARS["float32"], SCALARS["float64"]
 
@@ -95,7 +94,7 @@ def _usable(scales: Array) -> Array:
 @cache
 def _kernel(
     source: DType, target: DType, scale_size: int, zero_size: int, per_lane: bool, rounding: Rounding | None
-) -> Callable[[tuple[Any, ...]], int]:
+) -> Kernel:
     from tensorkind.numerics.kernels.affine import affine_kernel
 
     zero = f"f{8 * zero_size}" if zero_size else None

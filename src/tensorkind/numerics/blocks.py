@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -14,14 +12,14 @@ from tensorkind.numerics.affine import exact_float, find_ranges
 from tensorkind.numerics.arrays import Array
 from tensorkind.numerics.grouping import find_grouping
 from tensorkind.numerics.quantized import BlockScheme, Quantized
-from tensorkind.numerics.tiles import contiguous, run_tiles
+from tensorkind.numerics.tiles import Kernel, contiguous, run_tiles
 
 _SINGLE = SCALARS["float32"]
 _SMALLEST_GLOBAL_SCALE = 2.0**-120  # keeps the reciprocal of every block's scale finite
 
 
 @cache
-def _kernel(source: DType, scheme: str) -> Callable[[tuple[Any, ...]], int]:
+def _kernel(source: DType, scheme: str) -> Kernel:
     from tensorkind.numerics.kernels.blocks import block_kernel
 
     return block_kernel(source, f"f{exact_float(source).bits}", scheme)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
@@ -23,12 +22,12 @@ from tensorkind.numerics.arrays import (
     part_type,
 )
 from tensorkind.numerics.rules import CastRules, Overflow, Rounding, cast_rule
-from tensorkind.numerics.tiles import TILE, memory_order, run_tiles
+from tensorkind.numerics.tiles import TILE, Kernel, memory_order, run_tiles
 from tensorkind.numerics.vectors import format_value
 
 
 class _Plan(NamedTuple):
-    kernel: Callable[[tuple[Any, ...]], int]
+    kernel: Kernel
     result: np.dtype[Any]
     plain: bool  # real scalars on both sides, in native byte order
     source: DType

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -15,7 +14,7 @@ from tensorkind.dtypes import dtype as find_dtype
 from tensorkind.errors import DTypeError, InputError, MismatchError
 from tensorkind.numerics.arrays import Array, ArrayLike, as_array, as_parts, index_of
 from tensorkind.numerics.comparison import Comparison, Energies
-from tensorkind.numerics.tiles import run_tiles
+from tensorkind.numerics.tiles import Kernel, run_tiles
 from tensorkind.numerics.vectors import format_value
 
 __all__ = ["Comparison", "assert_close", "compare", "default_tolerance"]
@@ -50,7 +49,7 @@ def _coarser(types: tuple[DType, DType]) -> FloatFormat | None:
 
 @dataclass(frozen=True)
 class _Plan:
-    kernel: Callable[[tuple[Any, ...]], Any]
+    kernel: Kernel
     rtol: float
     atol: float
     least_atol: float

@@ -9,13 +9,14 @@ from functools import cache
 
 from tensorkind.dtypes import DType
 from tensorkind.numerics.grouping import Grid
-from tensorkind.numerics.kernels.build import Kernel, build
+from tensorkind.numerics.kernels.build import build
 from tensorkind.numerics.kernels.decode import decode, stored_as
 from tensorkind.numerics.kernels.encode import Encoder
 from tensorkind.numerics.kernels.lanes import Lanes, select
 from tensorkind.numerics.kernels.program import Memory, Program, Step, Variable
 from tensorkind.numerics.kernels.rounding import Rounder
 from tensorkind.numerics.rules import Rounding, overflow_choices
+from tensorkind.numerics.tiles import Kernel
 
 _WIDTH = 16
 _GRID = " i64" * len(Grid._fields)

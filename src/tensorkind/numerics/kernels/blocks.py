@@ -6,12 +6,13 @@ import math
 from functools import cache
 
 from tensorkind.dtypes import DType
-from tensorkind.numerics.kernels.build import Kernel, build
+from tensorkind.numerics.kernels.build import build
 from tensorkind.numerics.kernels.decode import NATIVE, decode, format_of, stored_as
 from tensorkind.numerics.kernels.encode import Encoder
 from tensorkind.numerics.kernels.lanes import Lanes, select
 from tensorkind.numerics.kernels.program import Memory, Program, first_lanes
 from tensorkind.numerics.quantized import BLOCK_SCHEMES, BlockScheme
+from tensorkind.numerics.tiles import Kernel
 
 _WIDTH = 16  # also the blocks in a batch, whose scales are worked out side by side
 

@@ -18,9 +18,7 @@ from numba.extending import intrinsic
 from tensorkind.dtypes import catalog, core
 from tensorkind.numerics.kernels.lanes import Lanes
 from tensorkind.numerics.kernels.program import Memory, Program
-
-# Takes one tuple of arguments. Nothing is checked: arrays must be contiguous, native and large enough.
-Kernel = Callable[[tuple[Any, ...]], Any]
+from tensorkind.numerics.tiles import Kernel
 
 _NUMBA_TYPES = {
     "array": types.pyobject,  # NumPy's own struct, which spares a view and a type check for each array in each call

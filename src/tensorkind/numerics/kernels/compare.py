@@ -7,10 +7,11 @@ from functools import cache, reduce
 
 from tensorkind.dtypes import DType, FloatFormat, Kind
 from tensorkind.numerics.arrays import part_type
-from tensorkind.numerics.kernels.build import Kernel, build
+from tensorkind.numerics.kernels.build import build
 from tensorkind.numerics.kernels.decode import DOUBLE, as_double, decode, stored_as
 from tensorkind.numerics.kernels.lanes import Lanes, select
 from tensorkind.numerics.kernels.program import Memory, Program, Step, Variable
+from tensorkind.numerics.tiles import Kernel
 
 _WIDTH = 16
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from functools import cache
 
-from tensorkind.numerics.kernels.build import Kernel, build
+from tensorkind.numerics.kernels.build import build
 from tensorkind.numerics.kernels.lanes import Lanes
 from tensorkind.numerics.kernels.program import Memory, Program, Step, first_lanes
+from tensorkind.numerics.tiles import Kernel
 
 _VECTOR_BYTES = 64
 
