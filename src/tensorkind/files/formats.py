@@ -1,0 +1,90 @@
+"""Which module reads and writes which file.
+
+A format's module has `read(path, hint) -> Contents`, `write(path, contents)`, or both. Modules load on first use.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tensorkind.errors import FileError
+
+if TYPE_CHECKING:
+    from tensorkind.files.tensors import Contents, Hint
+
+
+@dataclass(frozen=True)
+class Format:
+    title: str
+    module: str
+    suffixes: tuple[str, ...]
+    reads: bool = True
+    writes: bool = True
+    single: bool = False  # holds one tensor
+    model: bool = False
+
+    def read(self, path: Path, hint: Hint) -> Contents:
+        contents: Contents = import_module(f"tensorkind.files.{self.module}").read(path, hint)
+        return contents
+
+    def write(self, path: Path, contents: Contents) -> None:
+        import_module(f"tensorkind.files.{self.module}").write(path, contents)
+
+
+SHARDED = Format("sharded safetensors", "sharded", (".safetensors.index.json",))
+DATA_SET = Format("ONNX test data set", "data_set", ())
+RAW = Format("raw", "raw", (".bin", ".raw", ".dat"), single=True)
+TEXT = Format("text", "text", (".csv", ".tsv", ".txt"), single=True)
+FORMATS = (
+    Format("NumPy", "npy", (".npy",), single=True),
+    Format("NumPy archive", "npz", (".npz",)),
+    Format("safetensors", "safetensors", (".safetensors",)),
+    SHARDED,
+    Format("ONNX TensorProto", "pb", (".pb",), single=True),
+    DATA_SET,
+    RAW,
+    TEXT,
+    Format("JSON", "ort_json", (".json", ".jsonc")),
+    Format("ONNX model", "onnx_weights", (".onnx",), writes=False, model=True),
+    Format("TFLite model", "tflite_weights", (".tflite",), writes=False, model=True),
+    Format("image", "image", (".png", ".jpg", ".jpeg"), writes=False, single=True),
+    Format("C header", "c_header", (".h", ".hpp"), reads=False),
+)
+_PICKLES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle")
+
+
+def by_suffix(path: str | os.PathLike[str]) -> Format | None:
+    name = os.fspath(path).lower()
+    return next((known for known in FORMATS if name.endswith(known.suffixes)), None)
+
+
+def for_reading(path: Path) -> Format:
+    if path.is_dir():
+        return SHARDED if any(path.glob("*.safetensors*")) else DATA_SET
+    found = by_suffix(path)
+    if found and found.reads:
+        return found
+    if path.suffix.lower() in _PICKLES:
+        raise pickle_refusal(path)
+    expected = ", ".join(suffix for known in FORMATS if known.reads for suffix in known.suffixes)
+    raise FileError(f"Cannot read {path}: tensors are read from folders and from files that end in {expected}.")
+
+
+def for_writing(path: Path) -> Format:
+    found = by_suffix(path)
+    if found and found.writes:
+        return found
+    if not found and (path.is_dir() or not path.suffix):
+        return DATA_SET
+    expected = ", ".join(suffix for known in FORMATS if known.writes for suffix in known.suffixes)
+    raise FileError(f"Cannot write {path}: tensors are written to folders and to files that end in {expected}.")
+
+
+def pickle_refusal(path: Path) -> FileError:
+    return FileError(
+        f"Cannot read {path}: it holds a pickle, which can run code and is never loaded. Export it as .safetensors."
+    )

@@ -1,0 +1,165 @@
+"""`load` and `save`, for every format."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from tensorkind.dtypes import DTypeLike, TensorSpec, format_shape
+from tensorkind.dtypes import dtype as find_dtype
+from tensorkind.errors import Error, FileError, InputError, suggest
+from tensorkind.files import formats, notes
+from tensorkind.files.limits import blaming, checked_shape, subject
+from tensorkind.files.locate import locate
+from tensorkind.files.tensors import Contents, Hint, Tensor, Value
+
+
+class MissingTensorError(Error, KeyError):
+    """A file has no tensor of that name."""
+
+    __str__ = Exception.__str__
+
+
+class TensorFile(Mapping[str, Value]):
+    """A file's tensors by name, each read when it is asked for. Arrays that map the file are read-only.
+
+    A tensor without a name, as in most .npy files, has the key "". In a test_data_set folder a spec's description
+    is "input" or "output". `untyped` says that the file does not give its own type and shape.
+    """
+
+    def __init__(self, path: Path, file_format: formats.Format, contents: Contents) -> None:
+        self.path = path
+        self.format = file_format
+        self.metadata: Mapping[str, str] = MappingProxyType(dict(contents.metadata))
+        self.untyped = contents.untyped
+        self.parts = contents.parts
+        self.tensors = {tensor.name: tensor for tensor in contents.tensors}
+        if len(self.tensors) < len(contents.tensors):
+            repeated, _ = Counter(tensor.name for tensor in contents.tensors).most_common(1)[0]
+            raise InputError(f"it has two tensors named {repeated!r:.200}")
+
+    @cached_property
+    def specs(self) -> Mapping[str, TensorSpec]:
+        with blaming(self.path):
+            return MappingProxyType({name: tensor.spec for name, tensor in self.tensors.items()})
+
+    @property
+    def nbytes(self) -> int:
+        """On disk, with its shards or other parts."""
+        return sum(file.stat().st_size for file in {self.path, *self.parts} if file.is_file())
+
+    def __getitem__(self, name: str) -> Value:
+        if name not in self.tensors:
+            raise MissingTensorError(f"{self.path} has no tensor {name!r}.{suggest(str(name), self.tensors)}")
+        with blaming(self.path):
+            return self.tensors[name].value()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tensors)
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+    def __repr__(self) -> str:
+        return f"<TensorFile {str(self.path)!r}: {len(self)} tensor{'s' * (len(self) != 1)}>"
+
+
+def is_tensor_file(path: str | os.PathLike[str]) -> bool:
+    """Whether `path` is a folder or is named like a file of tensors. A model is not."""
+    found = formats.by_suffix(path)
+    return (found.reads and not found.model) if found else Path(path).expanduser().is_dir()
+
+
+def load(
+    path: str | os.PathLike[str], *, dtype: DTypeLike | None = None, shape: Sequence[int] | None = None
+) -> TensorFile:
+    """Opens a tensor file, a folder, a model's weights or an image.
+
+    `dtype` and `shape`, which may hold one -1, describe a raw or text file. Without them raw bytes are uint8, and
+    text is int64 or float64 in the shape of its rows.
+    """
+    hint = Hint(None if dtype is None else find_dtype(dtype), None if shape is None else _hinted_shape(shape))
+    located = locate(path)
+    file_format = formats.for_reading(located)
+    with blaming(path):
+        contents = notes.decode(file_format.read(located, hint))
+        return TensorFile(located, file_format, _described(contents, hint))
+
+
+def save(
+    path: str | os.PathLike[str],
+    tensors: Mapping[str, Any] | Any,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    descriptions: Mapping[str, str] | None = None,
+) -> None:
+    """Writes a mapping of arrays or `Quantized`, a `TensorFile` or one array, in the format that the suffix names.
+
+    A path without a suffix becomes a test_data_set folder, where tensors described as "output" are the outputs.
+    """
+    with blaming(path, "write"):
+        if isinstance(tensors, TensorFile):
+            listed = list(tensors.tensors.values())
+            metadata = tensors.metadata if metadata is None else metadata
+        else:
+            named = tensors if isinstance(tensors, Mapping) else {"": tensors}
+            if not all(isinstance(name, str) for name in named):
+                raise InputError("tensor names must be text")
+            listed = [Tensor.of(name, value) for name, value in named.items()]
+        if descriptions:
+            listed = [
+                replace(tensor, description=descriptions.get(tensor.name, tensor.description)) for tensor in listed
+            ]
+        metadata = notes.checked_metadata(metadata or {})
+        if notes.KEY in metadata:
+            raise InputError(f"the metadata key {notes.KEY!r} is reserved")
+    write(path, Contents(listed, metadata))
+
+
+def write(path: str | os.PathLike[str], contents: Contents, file_format: formats.Format | None = None) -> None:
+    target = Path(path).expanduser()
+    if target.parts[:1] == ("hf:",):
+        raise FileError(f"Cannot write {path}: the hub is only read from. Write a local file and upload that.")
+    file_format = file_format or formats.for_writing(target)
+    with blaming(path, "write"):
+        if file_format.single and len(contents.tensors) != 1:
+            raise InputError(
+                f"a {file_format.title} file holds one tensor, not {len(contents.tensors)}; "
+                "choose one with --include, or use .safetensors or .npz"
+            )
+        file_format.write(target, contents)
+
+
+def _hinted_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    dims = tuple(map(operator.index, shape))
+    if dims.count(-1) > 1 or min(dims, default=0) < -1:
+        raise InputError(f"The shape {format_shape(dims)} cannot be used; expected sizes, of which one may be -1.")
+    checked_shape([abs(dim) for dim in dims], "")
+    return dims
+
+
+def _described(contents: Contents, hint: Hint) -> Contents:
+    """Gives opaque elements the hinted type, and refuses a hint that the file contradicts."""
+    if any(tensor.opaque for tensor in contents.tensors):
+        tensors = [notes.as_items(t, hint.dtype) if t.opaque and hint.dtype else t for t in contents.tensors]
+        return replace(contents, tensors=tensors, untyped=True)
+    if contents.untyped or hint == Hint():
+        return contents
+    for tensor in contents.tensors:
+        wanted = TensorSpec(tensor.dtype, hint.shape and tuple(None if dim == -1 else dim for dim in hint.shape))
+        if hint.dtype not in (None, tensor.dtype) or not wanted.accepts_shape(tensor.shape):
+            raise InputError(
+                f"it says itself that {subject(tensor.name)} is {tensor.dtype}{format_shape(tensor.shape)}. "
+                "A type and a shape only describe raw and text files; `convert --to` changes a type"
+            )
+    return contents

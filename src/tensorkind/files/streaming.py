@@ -1,0 +1,83 @@
+"""Works through tensors piece by piece, on every core, in bounded memory."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from typing import BinaryIO, TypeVar
+
+from tensorkind.files.jobs import CORES, executor, ordered_map
+from tensorkind.files.tensors import Tensor
+from tensorkind.files.values import SPAN, Values, spans
+
+Subject = TypeVar("Subject")
+Result = TypeVar("Result")
+# Called with the elements done so far and the total.
+Progress = Callable[[int, int], None]
+
+_BATCH_ELEMENTS = 4 * SPAN
+# Threads only contend for the interpreter lock on pieces smaller than this.
+_THREADED_FROM = 1 << 15
+# Memory bandwidth is used up long before a large machine's cores are, and each thread holds a few pieces.
+_THREADS = min(CORES, 6)
+
+
+def map_pieces(
+    function: Callable[[Subject, int, int], Result], subjects: Iterable[tuple[Subject, int]]
+) -> Iterator[Result]:
+    """Yields `function(subject, start, stop)` in order, for every span of each subject of the given size."""
+
+    def run(batch: list[tuple[Subject, int, int]]) -> list[Result]:
+        with small_work if _is_small(batch) else threading.Lock():
+            return [function(*piece) for piece in batch]
+
+    small_work = threading.Lock()
+    batches = _batches(subjects)
+    first = list(islice(batches, 2))
+    if len(first) < 2:
+        yield from chain.from_iterable(map(run, first))
+        return
+    with executor(workers=_THREADS) as pool:
+        yield from chain.from_iterable(ordered_map(pool, run, chain(_drain(first), batches), _THREADS + 2))
+
+
+def write_packed(file: BinaryIO, placed: Iterable[tuple[Tensor, int]]) -> None:
+    """Writes each tensor's packed bytes at its offset, and leaves the file positioned at its end."""
+    lock = threading.Lock()
+
+    def write(subject: tuple[Values, int], start: int, stop: int) -> None:
+        values, offset = subject
+        data = values.packed(start, stop)
+        position = offset + values.dtype.nbytes(start)
+        with lock:
+            if file.tell() != position:
+                file.seek(position)
+            file.write(data.data)
+
+    for _ in map_pieces(write, (((tensor.open(), offset), tensor.size) for tensor, offset in placed)):
+        pass
+    file.seek(0, 2)
+
+
+def _batches(subjects: Iterable[tuple[Subject, int]]) -> Iterator[list[tuple[Subject, int, int]]]:
+    batch, elements = [], 0
+    for subject, size in subjects:
+        for start, stop in spans(size):
+            batch.append((subject, start, stop))
+            elements += stop - start
+            if elements >= _BATCH_ELEMENTS:
+                yield batch
+                batch, elements = [], 0
+    if batch:
+        yield batch
+
+
+def _is_small(batch: list[tuple[Subject, int, int]]) -> bool:
+    return len(batch) * _THREADED_FROM > _BATCH_ELEMENTS
+
+
+def _drain(items: list[Result]) -> Iterator[Result]:
+    """Yields the items without keeping them alive."""
+    while items:
+        yield items.pop(0)

@@ -1,0 +1,154 @@
+"""What every format reads into and writes from: described tensors whose values are opened on demand."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from tensorkind.dtypes import DType, Kind, Quantization, TensorSpec, format_shape
+from tensorkind.dtypes import dtype as find_dtype
+from tensorkind.errors import InputError
+from tensorkind.files.buffers import Buffer
+from tensorkind.files.limits import checked_shape, subject
+from tensorkind.files.values import Array, ArrayValues, PackedValues, Reinterpreted, Values
+
+if TYPE_CHECKING:
+    from tensorkind.numerics.quantized import Quantized
+
+Value: TypeAlias = "Array | Quantized"
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """A `Quantized`'s parameters, with scales and zero points that are still unread."""
+
+    scale: Tensor
+    zero_point: Tensor
+    axis: int | None = None
+    block: int | None = None
+    scheme: str | None = None
+    global_scale: float | None = None
+
+    @classmethod
+    def of(cls, parameters: Quantization, scheme: str | None = None, global_scale: float | None = None) -> Scaling:
+        return cls(
+            Tensor.of("", parameters.scale),
+            Tensor.of("", parameters.zero_point),
+            parameters.axis,
+            parameters.block,
+            scheme,
+            None if global_scale is None else float(global_scale),
+        )
+
+    def quantization(self) -> Quantization:
+        scale, zero_point = self.scale.open().array(), self.zero_point.open().array()
+        return Quantization(
+            scale if scale.ndim else float(scale),
+            zero_point if zero_point.ndim else int(zero_point),
+            self.axis,
+            self.block,
+        )
+
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        """Raises unless there is one scale, or one for each channel or block of a tensor of this shape."""
+        axis, block = self.axis, self.block
+        if axis is not None and not (type(axis) is int and -len(shape) <= axis < len(shape)):
+            raise InputError(f"{subject(name)} has {len(shape)} axes, but scales along axis {axis!r:.20}")
+        if block is not None and not (type(block) is int and block > 0 and axis is not None):
+            raise InputError(f"{subject(name)} has the block size {block!r:.20}; expected a positive one and an axis")
+        expected: tuple[int, ...] = ()
+        if axis is not None:
+            axis %= len(shape)
+            expected = (*shape[:axis], -(-shape[axis] // block), *shape[axis + 1 :]) if block else (shape[axis],)
+        for part in (self.scale, self.zero_point):
+            if part.shape not in (expected, ()) or part.dtype.is_vector or part.dtype.kind is Kind.STRING:
+                raise InputError(
+                    f"{subject(name)} has scales or zero points of {part.dtype}{format_shape(part.shape)}; "
+                    f"expected numbers of the shape {format_shape(expected)}"
+                )
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """`open` may inflate or parse, so hold on to its result while reading, and no longer."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    open: Callable[[], Values]
+    description: str = ""
+    scaling: Scaling | None = None
+    opaque: bool = False  # the file gives the size of an element but no type; dtype is an unsigned integer
+
+    @classmethod
+    def of(cls, name: str, value: Any) -> Tensor:
+        """From an array, anything that NumPy makes one of, or a `Quantized`."""
+        if hasattr(value, "quantization"):
+            scaling = Scaling.of(value.quantization, value.scheme, value.global_scale)
+            return replace(cls.of(name, value.values), scaling=scaling)
+        array = np.asarray(value)
+        if array.dtype == object and not all(isinstance(item, str | bytes) for item in array.flat):
+            raise InputError(f"{subject(name)} holds Python objects; expected numbers or strings")
+        dtype = find_dtype(array.dtype)
+        return cls(name, dtype, checked_shape(array.shape, name), partial(ArrayValues, dtype, array))
+
+    @classmethod
+    def at(cls, name: str, dtype: DType, shape: tuple[int, ...], buffer: Buffer, offset: int = 0) -> Tensor:
+        buffer.require(offset + dtype.nbytes(math.prod(shape)), subject(name))
+        return cls(name, dtype, shape, partial(PackedValues, dtype, shape, buffer, offset))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """When packed, without scales."""
+        return self.dtype.nbytes(self.size)
+
+    @property
+    def type_name(self) -> str:
+        if self.scaling is None:
+            return self.dtype.name
+        return self.scaling.scheme or f"quantised {self.dtype}"
+
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(
+            self.dtype, self.shape, self.name, self.description, self.scaling.quantization() if self.scaling else None
+        )
+
+    def value(self) -> Value:
+        array = self.open().array()
+        if self.scaling is None:
+            return array
+        from tensorkind.numerics.quantized import Quantized
+
+        return Quantized(array, self.scaling.quantization(), self.scaling.scheme, self.scaling.global_scale)
+
+    def reinterpreted(self, dtype: DType, shape: tuple[int, ...]) -> Tensor:
+        return replace(
+            self, dtype=dtype, shape=shape, open=lambda: Reinterpreted(dtype, shape, self.open()), opaque=False
+        )
+
+
+@dataclass(frozen=True)
+class Contents:
+    tensors: Sequence[Tensor]
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    untyped: bool = False
+    parts: tuple[Path, ...] = ()  # other files that were read: shards, external data, a folder's files
+
+
+@dataclass(frozen=True)
+class Hint:
+    """What the caller knows about a file that does not describe itself. The shape may hold one -1."""
+
+    dtype: DType | None = None
+    shape: tuple[int, ...] | None = None

@@ -1,0 +1,165 @@
+"""A tensor's elements, readable piece by piece and from several threads."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorkind.dtypes import DType, Kind
+from tensorkind.files.buffers import Buffer, Bytes, Spool, as_bytes
+
+Array: TypeAlias = NDArray[Any]
+Box: TypeAlias = tuple[slice, ...]
+
+# Elements in one piece. A multiple of 8, so that a piece of any packed type starts on a byte.
+SPAN = 1 << 19
+_TILE = 128
+
+
+def spans(size: int, step: int = SPAN) -> Iterator[tuple[int, int]]:
+    return ((start, min(start + step, size)) for start in range(0, size, step))
+
+
+def boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
+    """The few rectangles that make up the elements from `start` to `stop` in row-major order."""
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    while start < stop:
+        axis = next(axis for axis, stride in enumerate(strides) if start % stride == 0 and stride <= stop - start)
+        corner = [start // stride % dim for stride, dim in zip(strides, shape, strict=True)]
+        count = min(shape[axis] - corner[axis], (stop - start) // strides[axis])
+        extents = [1] * axis + [count, *shape[axis + 1 :]]
+        yield tuple(slice(low, low + extent) for low, extent in zip(corner, extents, strict=True))
+        start += count * strides[axis]
+
+
+class Values(ABC):
+    """Positions count elements in row-major order, and `start` is a multiple of 8."""
+
+    def __init__(self, dtype: DType, shape: tuple[int, ...]) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self.size = math.prod(shape)
+
+    @abstractmethod
+    def flat(self, start: int, stop: int) -> Array: ...
+
+    def packed(self, start: int, stop: int) -> Bytes:
+        """The same elements as files hold them."""
+        if not self.dtype.is_packed:
+            return as_bytes(self.flat(start, stop))
+        from tensorkind.numerics.pack import pack
+
+        return np.frombuffer(pack(self.flat(start, stop), self.dtype), np.uint8)
+
+    def array(self) -> Array:
+        return self.flat(0, self.size).reshape(self.shape)
+
+    def mapped(self) -> Array:
+        """The whole array, kept on disk if it is large and has to be computed."""
+        if self.size <= SPAN or self.dtype.kind is Kind.STRING:
+            return self.array()
+        spool = Spool()
+        for start, stop in spans(self.size):
+            spool.write(self.flat(start, stop))
+        return np.frombuffer(spool.finish().data, self.dtype.numpy).reshape(self.shape)
+
+
+class PackedValues(Values):
+    """Little-endian, row-major elements at an offset in a buffer."""
+
+    def __init__(self, dtype: DType, shape: tuple[int, ...], buffer: Buffer, offset: int = 0) -> None:
+        super().__init__(dtype, shape)
+        self._buffer = buffer
+        self._offset = offset
+
+    def packed(self, start: int, stop: int) -> Bytes:
+        return self._buffer.view(self._offset + self.dtype.nbytes(start), self._offset + self.dtype.nbytes(stop))
+
+    def flat(self, start: int, stop: int) -> Array:
+        return _unpacked(self.packed(start, stop), self.dtype, stop - start)
+
+    def mapped(self) -> Array:
+        return super().mapped() if self.dtype.is_packed else self.array()
+
+
+class Reinterpreted(Values):
+    """The bytes of other values, read as another type and shape of the same total size."""
+
+    def __init__(self, dtype: DType, shape: tuple[int, ...], source: Values) -> None:
+        super().__init__(dtype, shape)
+        self._source = source
+
+    def packed(self, start: int, stop: int) -> Bytes:
+        low, high = self.dtype.nbytes(start), self.dtype.nbytes(stop)
+        group = self._source.dtype.nbytes(8)
+        data = self._source.packed(low // group * 8, min(-(-high // group) * 8, self._source.size))
+        return data[low % group :][: high - low]
+
+    def flat(self, start: int, stop: int) -> Array:
+        return _unpacked(self.packed(start, stop), self.dtype, stop - start)
+
+
+class ArrayValues(Values):
+    """An array with any strides and byte order."""
+
+    def __init__(self, dtype: DType, array: Array) -> None:
+        super().__init__(dtype, array.shape)
+        self._array = array
+
+    def flat(self, start: int, stop: int) -> Array:
+        if self._array.flags.c_contiguous:
+            return self._native(self._array.reshape(-1)[start:stop])
+        result = np.empty(stop - start, self._array.dtype)
+        filled = 0
+        for box in boxes(self.shape, start, stop):
+            part = self._array[box]
+            _copy(result[filled : filled + part.size].reshape(part.shape), part)
+            filled += part.size
+        return self._native(result)
+
+    def array(self) -> Array:
+        return self._native(self._array)
+
+    def mapped(self) -> Array:
+        return self._array
+
+    def _native(self, array: Array) -> Array:
+        return array if array.dtype == self.dtype.numpy else array.astype(self.dtype.numpy)
+
+
+class Elementwise(Values):
+    """Other values, each passed through a function."""
+
+    def __init__(self, dtype: DType, source: Values, function: Callable[[Array], Array]) -> None:
+        super().__init__(dtype, source.shape)
+        self._source = source
+        self._function = function
+
+    def flat(self, start: int, stop: int) -> Array:
+        return self._function(self._source.flat(start, stop))
+
+
+def _unpacked(data: Bytes, dtype: DType, count: int) -> Array:
+    if not dtype.is_packed:
+        return data.view(dtype.numpy)
+    from tensorkind.numerics.pack import unpack
+
+    return unpack(data, dtype, (count,))
+
+
+def _copy(target: Array, source: Array) -> None:
+    if source.dtype.kind == "V" and source.itemsize <= 8 and source.itemsize.bit_count() == 1:
+        # NumPy has fast strided loops only for its own types.
+        target, source = target.view(f"u{source.itemsize}"), source.view(f"u{source.itemsize}")
+    columns = source.shape[-1]
+    if abs(source.strides[-1]) < 64 or source.size < 8 * columns:
+        target[...] = source
+        return
+    # In a transpose each column comes from its own cache line; narrow strips use a line up before it is evicted.
+    for low, high in spans(columns, _TILE):
+        target[..., low:high] = source[..., low:high]
