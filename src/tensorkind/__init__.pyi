@@ -27,3 +27,5 @@ from .numerics.normalize import denormalize as denormalize
 from .numerics.normalize import normalize as normalize
 from .numerics.rescale import multiplier_and_shift as multiplier_and_shift
 from .numerics.rescale import rescale as rescale
+from .runtimes.custom_operators import CustomNode as CustomNode
+from .runtimes.custom_operators import custom_operator as custom_operator

@@ -1,0 +1,99 @@
+"""Runs a TFLite model as TOSA. TOSA's shapes are fixed, so it is converted for each set of input shapes."""
+
+import copy
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorkind.errors import ModelError
+from tensorkind.files.tflite_model import items, read_tflite_model
+from tensorkind.graphs import tosa
+from tensorkind.graphs.view import Source
+from tensorkind.runtimes.protocol import Options, Session, Value
+from tensorkind.runtimes.tosa_tools import Workshop
+
+_CONVERSIONS_KEPT = 8
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class _Conversion(NamedTuple):
+    source: Source
+    session: Session
+    outputs: Sequence[str]  # one for each of the TFLite model's; the converter gives equal tensors one name
+
+
+class ConvertedSession:
+    def __init__(self, source: Source, options: Options, load: Callable[[Source, Options], Session]) -> None:
+        self.notes: tuple[str, ...] = ()
+        self._source, self._options, self._load = source, options, load
+        self._model = read_tflite_model(source.content, source.label)
+        self._subgraph = self._model.tree.subgraphs[source.binding.subgraph]
+        self._has_free_sizes = any(-1 in items(tensor.shapeSignature) for tensor in self._subgraph.tensors)
+        self._converted: dict[Shapes, _Conversion] = {}
+        if not self._has_free_sizes:
+            self._converted[tuple(spec.static_shape or () for spec in source.inputs)] = self._convert([])
+
+    def run(self, inputs: Sequence[Value]) -> list[Value]:
+        shapes = tuple(value.shape for value in inputs)
+        if shapes not in self._converted:
+            if len(self._converted) == _CONVERSIONS_KEPT:
+                del self._converted[next(iter(self._converted))]
+            self._converted[shapes] = self._convert(inputs)
+        converted, session, names = self._converted[shapes]
+        feeds = [_as_type(value, spec.dtype.numpy) for value, spec in zip(inputs, converted.inputs, strict=True)]
+        results = dict(zip(converted.outputs, session.run(feeds), strict=True))
+        types = self._source.binding.output_types
+        return [_as_type(results[name], element.numpy) for name, element in zip(names, types, strict=True)]
+
+    def _convert(self, inputs: Sequence[Value]) -> _Conversion:
+        workshop = Workshop(self._options.threads)
+        (workshop.folder / "model.tflite").write_bytes(self._with_fixed_shapes(inputs))
+        failure = "Arm's converter cannot turn the model into TOSA"
+        try:
+            workshop.run("tosa-converter-for-tflite", "model.tflite", "-o", "model.mlirbc", failure=failure)
+            workshop.run("tosa-translate", "--serialize", "model.mlirbc", "-o", "model.tosa", failure=failure)
+        except ModelError as error:
+            names = self._model.names(self._subgraph)
+            raise ModelError(re.sub(r"\btensor_(\d+)\b", lambda found: names[int(found[1])], str(error))) from None
+        graph = tosa.read((workshop.folder / "model.tosa").read_bytes(), "its TOSA form", None)
+        if (len(graph.inputs), len(graph.block["outputs"])) != (len(self._source.inputs), len(self._source.outputs)):
+            raise ModelError(f"{failure}: the result has other inputs or outputs.")
+        return _Conversion(graph.source, self._load(graph.source, self._options), graph.block["outputs"])
+
+    def _with_fixed_shapes(self, inputs: Sequence[Value]) -> bytes:
+        binding = self._source.binding
+        tree, subgraph = copy.copy(self._model.tree), copy.copy(self._subgraph)
+        subgraph.tensors = [copy.copy(tensor) for tensor in subgraph.tensors]
+        shape_of = self._measure(inputs) if self._has_free_sizes else None
+        for index, tensor in enumerate(subgraph.tensors):
+            # The converter lists names with commas between them, so it needs plain ones.
+            tensor.name, tensor.shapeSignature = f"tensor_{index}", None
+            if shape_of and not self._model.is_constant(tensor):
+                tensor.shape = list(shape_of(index))
+        subgraph.name, subgraph.inputs, subgraph.outputs = "main", list(binding.inputs), list(binding.outputs)
+        # The converter starts from the first subgraph. The others keep their numbers, which control flow uses.
+        tree.subgraphs = [subgraph, *tree.subgraphs[1:]]
+        tree.signatureDefs = tree.metadata = tree.metadataBuffer = None
+        return self._model.serialize(tree)
+
+    def _measure(self, inputs: Sequence[Value]) -> Callable[[int], tuple[int, ...]]:
+        """The shapes in the file hold only for sizes of 1, so LiteRT works out the real ones."""
+        from tensorkind.runtimes.litert import LiteRtSession
+
+        session = LiteRtSession(self._source, Options(("builtin",), threads=self._options.threads))
+        session.run(inputs)
+        return session.shape_of
+
+
+def _as_type(value: Value, wanted: np.dtype[np.generic]) -> Value:
+    """The converter drops the sign from unsigned integers, and narrows 64-bit ones."""
+    if value.dtype == wanted or (
+        value.dtype.kind in "iu" and wanted.kind in "iu" and value.itemsize == wanted.itemsize
+    ):
+        return value.view(wanted)
+    converted = value.astype(wanted)
+    if not np.array_equal(converted, value):
+        raise ModelError(f"the TOSA form of the model takes {wanted} for {value.dtype}, and these values do not fit.")
+    return converted

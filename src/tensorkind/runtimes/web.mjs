@@ -1,0 +1,74 @@
+// Runs models on onnxruntime-web for web.py. The argument is the package's folder.
+// A message is the length of a JSON header, the header, and the buffers whose sizes the header lists.
+
+import fs from "node:fs";
+import { createRequire } from "node:module";
+import path from "node:path";
+import { fromTensor, toTensor } from "./web_tensors.mjs";
+
+const REQUESTS = 0;
+const LARGEST_TRANSFER = 1 << 30;
+console.log = console.info = console.debug = console.error;
+// Only the last line reaches the user, and Node would end with its version.
+process.on("uncaughtException", (error) => {
+  console.error(String(error?.message ?? error).split("\n")[0]);
+  process.exit(1);
+});
+
+const ort = createRequire(path.join(process.argv[2], "package.json"))("onnxruntime-web");
+ort.env.logLevel = "fatal";
+const sessions = new Map();
+
+function read(size) {
+  const bytes = new Uint8Array(size);
+  for (let done = 0; done < size; ) {
+    const count = fs.readSync(REQUESTS, bytes, done, Math.min(size - done, LARGEST_TRANSFER), null);
+    if (count === 0) process.exit(0);
+    done += count;
+  }
+  return bytes;
+}
+
+// Starting a thread makes standard output non-blocking, so replies go through the stream.
+const write = (bytes) => new Promise((resolve) => process.stdout.write(bytes, resolve));
+
+const methods = {
+  async load({ key, optimize, threads, files }, [model]) {
+    ort.env.wasm.numThreads = threads;
+    const session = await ort.InferenceSession.create(model, {
+      executionProviders: ["wasm"],
+      graphOptimizationLevel: optimize ? "all" : "disabled",
+      logSeverityLevel: 4,
+      externalData: Object.entries(files).map(([location, file]) => ({ path: location, data: fs.readFileSync(file) })),
+    });
+    sessions.set(key, session);
+    return [{}, []];
+  },
+
+  async run({ key, inputs, outputs }, buffers) {
+    const feeds = Object.fromEntries(inputs.map((input, i) => [input.name, toTensor(ort.Tensor, input, buffers[i])]));
+    const results = await sessions.get(key).run(feeds);
+    const encoded = outputs.map((name) => fromTensor(results[name]));
+    return [{ outputs: encoded.map(([header]) => header) }, encoded.map(([, bytes]) => bytes)];
+  },
+};
+
+async function answer({ method, released, ...request }, buffers) {
+  try {
+    for (const key of released) {
+      await sessions.get(key)?.release();
+      sessions.delete(key);
+    }
+    return await methods[method](request, buffers);
+  } catch (error) {
+    // A C++ exception that escapes from WebAssembly arrives as its address.
+    return [{ error: typeof error === "number" ? "an exception in WebAssembly" : String(error?.message ?? error) }, []];
+  }
+}
+
+for (;;) {
+  const request = JSON.parse(new TextDecoder().decode(read(new Uint32Array(read(4).buffer)[0])));
+  const [reply, buffers] = await answer(request, request.sizes.map((size) => read(size)));
+  const header = new TextEncoder().encode(JSON.stringify({ ...reply, sizes: buffers.map((bytes) => bytes.length) }));
+  await Promise.all([new Uint8Array(Uint32Array.of(header.length).buffer), header, ...buffers].map(write));
+}
