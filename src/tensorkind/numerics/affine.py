@@ -12,9 +12,9 @@ from tensorkind.dtypes import SCALARS, DType
 from tensorkind.errors import InputError
 from tensorkind.numerics.arrays import Array, ArrayLike, as_array
 from tensorkind.numerics.cast import cast, refuse
-from tensorkind.numerics.grouping import Grouping
+from tensorkind.numerics.grouping import Grouping, Walk
 from tensorkind.numerics.rules import Rounding
-from tensorkind.numerics.tiles import Kernel, run_tiles
+from tensorkind.numerics.tiles import TILE, Kernel, memory_order, produce, run_tiles
 
 _SINGLE, _DOUBLE = SCALARS["float32"], SCALARS["float64"]
 
@@ -41,7 +41,7 @@ def as_parameters(name: str, given: ArrayLike, grouping: Grouping, dtype: DType)
     return np.ascontiguousarray(array).reshape(grouping.shape)
 
 
-def as_zero_points(given: ArrayLike, grouping: Grouping, stored: DType) -> Array | None:
+def _as_zero_points(given: ArrayLike, grouping: Grouping, stored: DType) -> Array | None:
     """None if all are zero."""
     if type(given) is int and not given:
         return None
@@ -49,12 +49,16 @@ def as_zero_points(given: ArrayLike, grouping: Grouping, stored: DType) -> Array
     return zeros if zeros.any() else None
 
 
-def find_ranges(array: Array, source: DType, grouping: Grouping, dtype: DType) -> tuple[Array, Array]:
-    """The least and greatest finite value of each group, with zero included."""
+@cache
+def _range_kernel(source: DType, bits: int, walk: Walk) -> Kernel:
     from tensorkind.numerics.kernels.affine import range_kernel
 
-    kernel, grid = range_kernel(source, f"f{dtype.bits}", grouping.per_lane), grouping.grid
-    size = math.prod(grouping.shape) * grouping.repeats * grouping.copies
+    return range_kernel(source, f"f{bits}", walk)
+
+
+def find_ranges(array: Array, source: DType, grouping: Grouping, dtype: DType) -> tuple[Array, Array]:
+    """The least and greatest finite value of each group, with zero included."""
+    kernel, grid = _range_kernel(source, dtype.bits, grouping.walk), grouping.grid
     if not array.size:
         return np.zeros(grouping.shape, dtype.numpy), np.zeros(grouping.shape, dtype.numpy)
     if grouping.block:
@@ -64,13 +68,21 @@ def find_ranges(array: Array, source: DType, grouping: Grouping, dtype: DType) -
         run_tiles(kernel, (array,), lows, highs, *grid, unit=whole)
         return lows, highs
 
-    def tile_ranges(arguments: tuple[Any, ...]) -> Array:
-        ranges = np.zeros((2, size), dtype.numpy)
-        kernel((*arguments, ranges, ranges[1], *grid))
-        return ranges
+    size = math.prod(grouping.shape) * grouping.repeats * grouping.copies
+    if grouping.axis is None and not array.flags.c_contiguous:
+        array = array.transpose(memory_order(array))
 
-    ranges = np.array(run_tiles(tile_ranges, (array,), unit=1 if size < 1024 else 64 * size))
-    return grouping.fold(ranges[:, 0], np.minimum), grouping.fold(ranges[:, 1], np.maximum)
+    def tile_ranges(arguments: tuple[Any, ...]) -> tuple[Array, Array]:
+        lows, highs = np.zeros(size, dtype.numpy), np.zeros(size, dtype.numpy)
+        kernel((*arguments, lows, highs, *grid))
+        return lows, highs
+
+    # Each tile has its own arrays; long tiles keep their total small.
+    ranges = run_tiles(tile_ranges, (array,), unit=1 if size < 1024 else 64 * size)
+    if len(ranges) == grouping.repeats == grouping.copies == 1:
+        return ranges[0][0].reshape(grouping.shape), ranges[0][1].reshape(grouping.shape)
+    stacked = np.array(ranges)
+    return grouping.fold(stacked[:, 0], np.minimum), grouping.fold(stacked[:, 1], np.maximum)
 
 
 def choose_parameters(
@@ -92,32 +104,49 @@ def _usable(scales: Array) -> Array:
 
 
 @cache
-def _kernel(
-    source: DType, target: DType, scale_size: int, zero_size: int, per_lane: bool, rounding: Rounding | None
-) -> Kernel:
+def _kernel(*settings: Any) -> Kernel:
     from tensorkind.numerics.kernels.affine import affine_kernel
 
-    zero = f"f{8 * zero_size}" if zero_size else None
-    return affine_kernel(source, target, f"f{8 * scale_size}", zero, per_lane, rounding)
+    return affine_kernel(*settings)
 
 
-def apply_affine(
-    array: Array,
-    source: DType,
-    out: Array,
-    target: DType,
-    grouping: Grouping,
-    scales: Array,
-    zeros: Array | None,
-    rounding: Rounding | None,
-) -> None:
-    """Quantises into the contiguous `out`, or dequantises if there is no rounding."""
-    if not array.size:
-        return
-    zero_size = 0 if zeros is None else zeros.itemsize
-    kernel = _kernel(source, target, scales.itemsize, zero_size, grouping.per_lane, rounding)
-    scales = grouping.expand(scales)
-    zeros = scales if zeros is None else grouping.expand(zeros)
-    for refused in run_tiles(kernel, (array,), out, scales, zeros, *grouping.grid):
-        if refused >= 0:
-            refuse(array, refused, target)
+class Affine:
+    """A kernel and its parameters, ready to quantise or, if there is no rounding, to dequantise."""
+
+    def __init__(
+        self,
+        source: DType,
+        target: DType,
+        grouping: Grouping,
+        scales: Array,
+        zero_point: ArrayLike,
+        rounding: Rounding | None,
+        *,
+        narrow_quotient: bool = False,
+    ) -> None:
+        zeros = _as_zero_points(zero_point, grouping, target if rounding else source)
+        zero = None if zeros is None else f"f{8 * zeros.itemsize}"
+        self._kernel = _kernel(
+            source, target, f"f{8 * scales.itemsize}", zero, grouping.walk, rounding, narrow_quotient
+        )
+        self._parameters = (
+            grouping.expand(scales),
+            grouping.expand(scales if zeros is None else zeros),
+            *grouping.grid,
+        )
+        self._target = target
+        self._any_order = grouping.axis is None
+
+    def apply(self, array: Array, out: ArrayLike | None) -> Array:
+        if out is None and array.size <= TILE and array.flags.c_contiguous and array.dtype.isnative:
+            result = np.empty(array.shape, self._target.numpy)
+            refused = self._kernel((0, array.size, array, result, *self._parameters))
+            if refused >= 0:
+                refuse(array, refused, self._target)
+            return result
+        return produce(self._fill, array, self._target, out, any_order=self._any_order)
+
+    def _fill(self, array: Array, result: Array) -> None:
+        for refused in run_tiles(self._kernel, (array,), result, *self._parameters):
+            if refused >= 0:
+                refuse(array, refused, self._target)

@@ -10,7 +10,7 @@ from tensorkind.dtypes import SCALARS, DType, Quantization
 from tensorkind.errors import InputError
 from tensorkind.numerics.affine import exact_float, find_ranges
 from tensorkind.numerics.arrays import Array
-from tensorkind.numerics.grouping import find_grouping
+from tensorkind.numerics.grouping import WHOLE_TENSOR, find_grouping
 from tensorkind.numerics.quantized import BlockScheme, Quantized
 from tensorkind.numerics.tiles import Kernel, contiguous, run_tiles
 
@@ -47,7 +47,7 @@ def quantize_blocks(
 
 def _global_scale(array: Array, source: DType, scheme: BlockScheme, given: float | None) -> float:
     if given is None:
-        low, high = find_ranges(array, source, find_grouping(array.shape, None, None), _SINGLE)
+        low, high = find_ranges(array, source, WHOLE_TENSOR, _SINGLE)
         largest = max(-float(low), float(high))
         given = max(largest / (scheme.element.max * scheme.scale.max), _SMALLEST_GLOBAL_SCALE) if largest else 1.0
     elif not _SMALLEST_GLOBAL_SCALE <= given <= _SINGLE.max:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -18,11 +18,10 @@ from tensorkind.numerics.arrays import (
     as_parts,
     index_of,
     numeric_type,
-    output_array,
     part_type,
 )
 from tensorkind.numerics.rules import CastRules, Overflow, Rounding, cast_rule
-from tensorkind.numerics.tiles import TILE, Kernel, memory_order, run_tiles
+from tensorkind.numerics.tiles import TILE, Kernel, produce, run_tiles
 from tensorkind.numerics.vectors import format_value
 
 
@@ -77,24 +76,8 @@ def cast(
             refuse(array, refused, plan.target)
         return result
 
-    if out is not None:
-        result = output_array(out, plan.target, array.shape)
-        if result.flags.c_contiguous and not np.may_share_memory(array, result):
-            _convert(plan, array, result, key, rules)
-        else:
-            result[...] = cast(array, dtype, rounding=rounding, overflow=overflow, rules=rules, seed=seed)
-        return result
-
-    # Noise follows the index, so that a stochastic result does not depend on the layout.
-    if not array.flags.c_contiguous and seed is None and (axes := memory_order(array)) != sorted(axes):
-        try:
-            result = cast(array.transpose(axes), dtype, rounding=rounding, overflow=overflow, rules=rules)
-            return result.transpose(np.argsort(axes))
-        except InputError:
-            pass  # the pass in C order names the right index
-    result = np.empty(array.shape, plan.result)
-    _convert(plan, array, result, key, rules)
-    return result
+    # Noise follows the index in C order, so that a stochastic result does not depend on the layout.
+    return produce(partial(_convert, plan, key, rules), array, plan.target, out, any_order=seed is None)
 
 
 def _noise_key(seed: int | None, rounding: Rounding | None) -> int:
@@ -105,7 +88,7 @@ def _noise_key(seed: int | None, rounding: Rounding | None) -> int:
     return int.from_bytes(hashlib.blake2b(str(seed).encode(), digest_size=8).digest())
 
 
-def _convert(plan: _Plan, array: Array, result: Array, key: int, rules: CastRules | None) -> None:
+def _convert(plan: _Plan, key: int, rules: CastRules | None, array: Array, result: Array) -> None:
     from_complex, to_complex = plan.source.kind is Kind.COMPLEX, plan.target.kind is Kind.COMPLEX
     values, codes = array, result
     if from_complex and not to_complex:

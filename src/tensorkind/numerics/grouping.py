@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,13 @@ class Grid(NamedTuple):
     slab_stride: Any = 0
 
 
+class Walk(NamedTuple):
+    """What is fixed in a kernel's code."""
+
+    per_lane: bool  # neighbouring elements have different parameters
+    width: int  # elements in a step
+
+
 @dataclass(frozen=True)
 class Grouping:
     axis: int | None
@@ -39,10 +46,11 @@ class Grouping:
     repeats: int = 1
     copies: int = 1
 
-    @property
-    def per_lane(self) -> bool:
-        """Whether neighbouring elements have different parameters."""
-        return bool(self.grid.run == 1)
+    @cached_property
+    def walk(self) -> Walk:
+        per_lane = self.grid.run == 1
+        long = self.axis is None or (self.grid.row if per_lane else self.grid.run) >= _LONG_ROW // 2
+        return Walk(per_lane, 64 if long else _SHORT_RUN)
 
     def expand(self, parameters: Array) -> Array:
         if self.repeats == self.copies == 1:
@@ -52,16 +60,18 @@ class Grouping:
     def fold(self, expanded: Array, combine: np.ufunc) -> Array:
         """The opposite of `expand`, also for several expanded arrays that are stacked."""
         grouped = expanded.reshape(-1, math.prod(self.shape), self.repeats)
-        folded: Array = grouped if len(grouped) == self.repeats == 1 else combine.reduce(grouped, axis=(0, 2))
+        folded: Array = combine.reduce(grouped, axis=(0, 2))
         return folded.reshape(self.shape)
+
+
+WHOLE_TENSOR = Grouping(None, None, (), Grid(1 << 62, 1 << 62))
 
 
 @lru_cache(maxsize=1024)
 def find_grouping(shape: tuple[int, ...], axis: int | None, block: int | None) -> Grouping:
     """Blocks lie along the last axis unless `axis` is given."""
     if axis is None and block is None:
-        size = max(2, math.prod(shape))
-        return Grouping(None, None, (), Grid(size, size))
+        return WHOLE_TENSOR
     axis = -1 if axis is None else axis
     if not (isinstance(axis, int | np.integer) and -len(shape) <= axis < len(shape)):
         raise InputError(f"axis is {axis!r}; expected one of the {len(shape)} axes of shape {shape}.")

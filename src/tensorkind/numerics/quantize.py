@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -12,17 +12,16 @@ from tensorkind.dtypes import SCALARS, DType, DTypeLike, Quantization
 from tensorkind.dtypes import dtype as find_dtype
 from tensorkind.errors import DTypeError, InputError
 from tensorkind.numerics.affine import (
-    apply_affine,
+    Affine,
     as_parameters,
-    as_zero_points,
     choose_parameters,
     exact_float,
     find_ranges,
 )
-from tensorkind.numerics.arrays import Array, ArrayLike, as_array, output_array
+from tensorkind.numerics.arrays import Array, ArrayLike, as_array
 from tensorkind.numerics.blocks import quantize_blocks
 from tensorkind.numerics.cast import cast
-from tensorkind.numerics.grouping import Grouping, find_grouping
+from tensorkind.numerics.grouping import WHOLE_TENSOR, Grouping, find_grouping
 from tensorkind.numerics.quantized import BLOCK_SCHEMES, Quantized
 from tensorkind.numerics.rules import Rounding, require_choice
 
@@ -76,11 +75,13 @@ def quantize(
             raise InputError(f"{dtype} chooses its own scales for blocks of {scheme.block}; of the options, pass axis.")
         return quantize_blocks(array, source, scheme, axis, global_scale)
 
-    target = _stored_type(dtype)
-    if rules not in _TIES:
-        require_choice("rules", rules, _TIES)
-    rounding = _TIES[rules] if target.is_integer else "nearest_even"
-    grouping = find_grouping(array.shape, axis, block)
+    if axis is block is None and type(scale) is float and (zero_point is None or type(zero_point) is int):
+        name = dtype if type(dtype) is str else _stored_type(dtype).name
+        affine, quantization = _per_tensor(array.dtype, name, scale, zero_point, rules)
+        return Quantized(affine.apply(array, out), quantization)
+
+    target, grouping = _stored_type(dtype), find_grouping(array.shape, axis, block)
+    rounding = _rounding(target, rules)
     if scale is None:
         if zero_point is not None:
             raise InputError("zero_point is given without scale; pass both, or neither to choose them from the data.")
@@ -89,16 +90,34 @@ def quantize(
         symmetric = (target.is_float or target.min < 0) if symmetric is None else symmetric
         ranges = find_ranges(array, source, grouping, exact_float(source))
         scales, zero_point = choose_parameters(*ranges, target, symmetric, rounding)
+        narrow = False
     else:
-        scales = _checked_scales(scale, grouping, exact_float(source))
+        scales = _checked_scales(scale, grouping, exact_float(source)).copy()
         zero_point = _checked_zero_points(zero_point, grouping, target)
-
-    values = _apply(array, source, out, target, grouping, scales, zero_point, rounding)
+        # QuantizeLinear divides in the type of the scale.
+        narrow = rules == "onnx" and source.is_float and source.bits == 16 and as_array(scale).dtype == array.dtype
+    values = Affine(source, target, grouping, scales, zero_point, rounding, narrow_quotient=narrow).apply(array, out)
     if grouping.axis is None:
         return Quantized(values, Quantization(float(scales), int(zero_point)))
-    return Quantized(
-        values, Quantization(scales.copy() if scale is not None else scales, zero_point, grouping.axis, grouping.block)
+    return Quantized(values, Quantization(scales, zero_point, grouping.axis, grouping.block))
+
+
+@lru_cache(maxsize=1024)
+def _per_tensor(
+    native: np.dtype[Any], name: str, scale: float, zero_point: int | None, rules: str
+) -> tuple[Affine, Quantization]:
+    """Models use the same parameters call after call, and checking them takes longer than a small tensor does."""
+    source, target = _real_type(native), _stored_type(name)
+    scales = _checked_scales(scale, WHOLE_TENSOR, exact_float(source))
+    zero = int(_checked_zero_points(zero_point, WHOLE_TENSOR, target))
+    return Affine(source, target, WHOLE_TENSOR, scales, zero, _rounding(target, rules)), Quantization(
+        float(scales), zero
     )
+
+
+def _rounding(target: DType, rules: str) -> Rounding:
+    require_choice("rules", rules, _TIES)
+    return _TIES[rules] if target.is_integer else "nearest_even"
 
 
 def _checked_scales(scale: ArrayLike, grouping: Grouping, dtype: DType) -> Array:
@@ -138,23 +157,4 @@ def dequantize(q: Quantized, dtype: DTypeLike = "float32", *, out: ArrayLike | N
         factor *= BLOCK_SCHEMES[q.scheme].element_scale
     if factor != 1:
         scales = np.asarray(scales * factor)
-    return _apply(array, _real_type(array.dtype), out, target, grouping, scales, parameters.zero_point, None)
-
-
-def _apply(
-    array: Array,
-    source: DType,
-    out: ArrayLike | None,
-    target: DType,
-    grouping: Grouping,
-    scales: Array,
-    zero_point: ArrayLike,
-    rounding: Rounding | None,
-) -> Array:
-    zeros = as_zero_points(zero_point, grouping, target if rounding else source)
-    result = np.empty(array.shape, target.numpy) if out is None else output_array(out, target, array.shape)
-    if out is None or (result.flags.c_contiguous and not np.may_share_memory(array, result)):
-        apply_affine(array, source, result, target, grouping, scales, zeros, rounding)
-    else:
-        result[...] = _apply(array, source, None, target, grouping, scales, zero_point, rounding)
-    return result
+    return Affine(_real_type(array.dtype), target, grouping, scales, parameters.zero_point, None).apply(array, out)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Literal
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from tensorkind.numerics.affine import as_parameters
 from tensorkind.numerics.arrays import Array, ArrayLike, as_array
 from tensorkind.numerics.cast import cast
 from tensorkind.numerics.grouping import find_grouping
+from tensorkind.numerics.rules import require_choice
+
+RescaleRounding: TypeAlias = Literal["single", "double", "single_away"]
 
 _SHIFTS = (2, 62)
 _INT16, _INT32, _INT48, _INT64 = (SCALARS[f"int{bits}"] for bits in (16, 32, 48, 64))
@@ -47,19 +50,21 @@ def rescale(
     shift: ArrayLike,
     dtype: DTypeLike = "int32",
     *,
-    double_round: bool = False,
+    rounding: RescaleRounding = "single",
     input_zero_point: int = 0,
     output_zero_point: int = 0,
     axis: int | None = None,
 ) -> Array:
     """TOSA's RESCALE: (x - input_zero_point) * multiplier / 2^shift, ties up, plus output_zero_point, saturated.
 
-    `multiplier` and `shift` are numbers, or vectors along `axis`. `double_round` rounds as TFLite's optimised kernels
-    do. Values beyond int32 must fit int48, and take a 16-bit multiplier and single rounding.
+    `multiplier` and `shift` are numbers, or vectors along `axis`. "double" rounding is TOSA's DOUBLE_ROUND, which most
+    TFLite kernels use; "single_away" sends ties away from zero, as its reference FULLY_CONNECTED does.
+    Values beyond int32 must fit int48, and take a 16-bit multiplier and single rounding.
     """
     array, target = as_array(x), find_dtype(dtype)
     if not target.is_integer or target.is_vector:
         raise DTypeError(f"Cannot rescale to {target}; expected a scalar integer type.")
+    require_choice("rounding", rounding, get_args(RescaleRounding))
     grouping = find_grouping(array.shape, axis, None)
     trailing = () if grouping.axis is None else (1,) * (array.ndim - 1 - grouping.axis)
 
@@ -71,14 +76,16 @@ def rescale(
     values = _integers("x", array, _INT48.min, _INT48.max)
     values -= parameter("input_zero_point", input_zero_point, _INT32.min, _INT32.max)
     wide = values.size and not _INT32.min <= values.min() <= values.max() <= _INT32.max
-    if wide and (double_round or multipliers.max() > _INT16.max):
+    if wide and (rounding == "double" or multipliers.max() > _INT16.max):
         raise InputError(
             "x has values beyond int32, which take a 16-bit multiplier and single rounding; "
-            "use multiplier_and_shift(scale, bits=16) and leave double_round out."
+            "use multiplier_and_shift(scale, bits=16) and another rounding."
         )
     half = 1 << shifts - 1
-    if double_round:
+    if rounding == "double":
         half = half + np.where(values < 0, -1, 1) * np.where(shifts > 31, 1 << 30, 0)
+    elif rounding == "single_away":
+        half = half - (values < 0)
     values *= multipliers
     values += half
     values >>= shifts

@@ -20,7 +20,7 @@ class CastRule:
     overflow: Overflow
     nan_code: int | None = None  # the code that NaN gets in a type without one; None makes it an error
     through_float32: bool = False  # round twice
-    ignores_sign: bool = False
+    by_exponent_field: bool = False  # for e8m0: no sign, and float32 subnormals round as if they were normal
 
 
 def require_choice(subject: str, found: object, known: Iterable[str]) -> None:
@@ -68,7 +68,7 @@ def _rounds_twice(source: DType, target: DType) -> bool:
 def _torch(source: DType, target: DType) -> CastRule:
     rule = replace(_as_c(source, target), through_float32=_rounds_twice(source, target))
     if _is_scale(target):
-        return replace(rule, rounding="nearest_away", ignores_sign=True)
+        return replace(rule, rounding="nearest_away", by_exponent_field=True)
     return replace(rule, overflow="saturate") if target.name == "float8_e4m3fn" else rule
 
 

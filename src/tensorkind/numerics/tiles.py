@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tensorkind.numerics.arrays import Array
+from tensorkind.dtypes import DType
+from tensorkind.errors import InputError
+from tensorkind.numerics.arrays import Array, ArrayLike, output_array
 from tensorkind.numerics.threads import parallel_map
 
 # Takes one tuple of arguments. Nothing is checked: arrays must be contiguous, native and large enough.
@@ -19,6 +22,7 @@ _Box = tuple[int, tuple[Any, ...]]  # the position of its first element in C ord
 # In elements. Neither depends on the number of threads, so neither do sums.
 TILE = 1 << 19  # long enough to pay for waking a thread
 _COPIED_TILE = 1 << 17  # stays in the cache between the copy and the kernel
+_FAR = 1024  # bytes
 _LINE = 64  # tiles are whole vectors and cache lines
 
 
@@ -43,15 +47,40 @@ def _run_box(kernel: Kernel, sources: Sequence[Array], rest: tuple[Any, ...], bo
     return kernel((box[0], tiles[0].size, *tiles, *rest))
 
 
+def produce(
+    fill: Callable[[Array, Array], None], array: Array, target: DType, out: ArrayLike | None, *, any_order: bool
+) -> Array:
+    """The result, new or in `out`, of an element-wise `fill(array, result)` that needs a contiguous result of its own.
+
+    With `any_order`, a transposed array gives a transposed result, which spares moving the elements.
+    """
+    if out is not None:
+        result = output_array(out, target, array.shape)
+        if result.flags.c_contiguous and not np.may_share_memory(array, result):
+            fill(array, result)
+        else:
+            result[...] = produce(fill, array, target, None, any_order=any_order)
+        return result
+    if any_order and not array.flags.c_contiguous and (axes := memory_order(array)) != sorted(axes):
+        with suppress(InputError):  # the pass in C order names the right index
+            return produce(fill, array.transpose(axes), target, None, any_order=False).transpose(np.argsort(axes))
+    result = np.empty(array.shape, target.numpy)
+    fill(array, result)
+    return result
+
+
 def contiguous(array: Array) -> Array:
     """The array in C order and native byte order; itself if it is so already."""
     if not array.dtype.isnative:
         return contiguous(array.byteswap().view(array.dtype.newbyteorder("=")))
     if array.flags.c_contiguous:
         return array
-    if array.dtype.isbuiltin == 1 or array.itemsize not in (1, 2, 4, 8) or array.dtype.hasobject:
+    if array.itemsize not in (1, 2, 4, 8) or array.dtype.hasobject:
         return array.copy()
-    return array.view(f"u{array.itemsize}").copy().view(array.dtype)  # NumPy copies foreign types item by item
+    bits = array.view(f"u{array.itemsize}")  # NumPy copies foreign types item by item
+    if array.size <= _COPIED_TILE and abs(array.strides[-1]) > _FAR:
+        bits = bits.copy("K")  # gathers whole cache lines, so that the transposing stays in the cache
+    return np.ascontiguousarray(bits).view(array.dtype)
 
 
 def memory_order(array: Array) -> list[int]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from typing import Any
 
 from tensorkind.dtypes import DType
-from tensorkind.numerics.grouping import Grid
+from tensorkind.numerics.grouping import Grid, Walk
 from tensorkind.numerics.kernels.build import build
 from tensorkind.numerics.kernels.decode import decode, stored_as
 from tensorkind.numerics.kernels.encode import Encoder
@@ -18,7 +18,6 @@ from tensorkind.numerics.kernels.rounding import Rounder
 from tensorkind.numerics.rules import Rounding, overflow_choices
 from tensorkind.numerics.tiles import Kernel
 
-_WIDTH = 16
 _GRID = " i64" * len(Grid._fields)
 
 
@@ -28,23 +27,19 @@ class _Affine:
     target: DType
     scale: str  # the element of the scales, and of the arithmetic
     zero: str | None  # that of the zero points, unless all are zero
-    per_lane: bool
+    walk: Walk
     rounding: Rounding | None  # None when dequantising
+    narrow_quotient: bool  # divide in the source's own precision
 
 
-@cache
-def affine_kernel(
-    source: DType, target: DType, scale: str, zero: str | None, per_lane: bool, rounding: Rounding | None
-) -> Kernel:
-    """Takes (start, count, tile, out, scales, zero points, *grid), and returns a refused index or -1."""
-    settings = _Affine(source, target, scale, zero, per_lane, rounding)
-    return build(_affine, (settings,), "i64 i64 array array array array" + _GRID)
+def affine_kernel(*settings: Any) -> Kernel:
+    """For the fields of `_Affine`. Takes (start, count, tile, out, scales, zero points, *grid)."""
+    return build(_affine, (_Affine(*settings),), "i64 i64 array array array array" + _GRID)
 
 
-@cache
-def range_kernel(source: DType, element: str, per_lane: bool) -> Kernel:
+def range_kernel(source: DType, element: str, walk: Walk) -> Kernel:
     """Takes (start, count, tile, lows, highs, *grid), and widens both to take in the finite values."""
-    return build(_range, (source, element, per_lane), "i64 i64 array array array" + _GRID)
+    return build(_range, (source, element, walk), "i64 i64 array array array" + _GRID)
 
 
 @dataclass(frozen=True)
@@ -94,8 +89,8 @@ def _affine(
     zeros: Memory,
     *grid: Lanes,
 ) -> None:
-    with _each_run(program, Grid(*grid), start, count, how.per_lane) as run:
-        for step in program.steps(run.length, _WIDTH):
+    with _each_run(program, Grid(*grid), start, count, how.walk.per_lane) as run:
+        for step in program.steps(run.length, how.walk.width):
             values = decode(program, step.load(tile, stored_as(how.source), run.offset), how.source)
             scale = run.load_parameter(step, scales, how.scale)
             zero = None if how.zero is None else run.load_parameter(step, zeros, how.zero)
@@ -104,10 +99,9 @@ def _affine(
                 encoder = Encoder(program, how.target, overflow_choices(how.target)[0])
             else:
                 values = values.to(how.scale) / scale
-                rounder = Rounder(how.rounding)
-                if zero is not None:
-                    values = (rounder.whole(values) if how.target.is_integer else values).to(zero.element) + zero
-                encoder = Encoder(program, how.target, "saturate", rounder)
+                if how.narrow_quotient:
+                    values = decode(program, Encoder(program, how.source, "infinity").encode(values), how.source)
+                encoder = Encoder(program, how.target, "saturate", Rounder(how.rounding), zero_point=zero)
             step.store(out, encoder.encode(values), start + run.offset)
             encoder.report(step, start + run.offset)
 
@@ -116,7 +110,7 @@ def _range(
     program: Program,
     source: DType,
     element: str,
-    per_lane: bool,
+    walk: Walk,
     start: Lanes,
     count: Lanes,
     tile: Memory,
@@ -124,9 +118,10 @@ def _range(
     highs: Memory,
     *grid: Lanes,
 ) -> None:
+    per_lane, width = walk
     with _each_run(program, Grid(*grid), start, count, per_lane) as run:
-        low, high = (program.variable(0, element, _WIDTH) for _ in range(2))
-        for step in program.steps(run.length, _WIDTH):
+        low, high = (program.variable(0, element, width) for _ in range(2))
+        for step in program.steps(run.length, width):
             values = decode(program, step.load(tile, stored_as(source), run.offset), source).to(element)
             values = select(step.only(values.is_finite()), values, 0)
             if per_lane:

@@ -9,12 +9,13 @@ from tensorkind.dtypes import DType
 from tensorkind.numerics.kernels.build import build
 from tensorkind.numerics.kernels.decode import NATIVE, decode, format_of, stored_as
 from tensorkind.numerics.kernels.encode import Encoder
-from tensorkind.numerics.kernels.lanes import Lanes, select
+from tensorkind.numerics.kernels.lanes import Lanes, join, select
 from tensorkind.numerics.kernels.program import Memory, Program, first_lanes
 from tensorkind.numerics.quantized import BLOCK_SCHEMES, BlockScheme
 from tensorkind.numerics.tiles import Kernel
 
 _WIDTH = 16  # also the blocks in a batch, whose scales are worked out side by side
+_ENCODED = 64
 
 
 @cache
@@ -38,15 +39,12 @@ def _blocks(
     bits = f"u{element[1:]}"  # as integers, magnitudes keep their order and NaN is the largest
     partial_maxima, factors = program.scratch(bits, _WIDTH * _WIDTH), program.scratch(element, _WIDTH)
 
-    def load(block: Lanes) -> Lanes:
-        codes = tile.load(block * scheme.block, stored_as(source), scheme.block)
-        return decode(program, codes, source).to(element)
-
     blocks = count // scheme.block
     with program.each(blocks, _WIDTH) as batch:
         size = (blocks - batch).at_most(_WIDTH)
         with program.each(size) as block:
-            magnitudes = abs(load(batch + block)).view(bits)
+            stored = tile.load((batch + block) * scheme.block, stored_as(source), scheme.block)
+            magnitudes = abs(decode(program, stored, source).to(element)).view(bits)
             while magnitudes.width > _WIDTH:
                 magnitudes = Lanes.at_least(*magnitudes.halves())
             partial_maxima.store(block * _WIDTH, magnitudes)
@@ -61,12 +59,17 @@ def _blocks(
         # A NaN scale makes its whole block NaN, so the elements do not matter.
         factors.store(size.like(0), select(largest.is_nan(), 0, factor.to(element)))
 
-        with program.each(size) as block:
-            scaled = load(batch + block) * factors.load(block, element)
+        first = batch * scheme.block
+        for step in program.steps(size * scheme.block, _ENCODED):
+            values = decode(program, step.load(tile, stored_as(source), first), source).to(element)
+            spread = [
+                factors.load(step.index // scheme.block + at // scheme.block, element).spread(_WIDTH)
+                for at in range(0, _ENCODED, _WIDTH)
+            ]
+            scaled = values * join(spread)
             if scheme.element_scale != 1:
                 scaled /= scheme.element_scale
-            encoder = Encoder(program, scheme.element, "saturate", nan_code=0)
-            out.store(start + (batch + block) * scheme.block, encoder.encode(scaled))
+            step.store(out, Encoder(program, scheme.element, "saturate", nan_code=0).encode(scaled), start + first)
 
 
 def _row_maxima(rows: list[Lanes]) -> Lanes:

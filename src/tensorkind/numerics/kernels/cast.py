@@ -6,15 +6,15 @@ from functools import cache
 
 from tensorkind.dtypes import DType
 from tensorkind.numerics.kernels.build import build
-from tensorkind.numerics.kernels.decode import decode, stored_as
+from tensorkind.numerics.kernels.decode import SINGLE, decode, stored_as
 from tensorkind.numerics.kernels.encode import Encoder
-from tensorkind.numerics.kernels.lanes import Lanes
+from tensorkind.numerics.kernels.lanes import Lanes, select
 from tensorkind.numerics.kernels.program import Memory, Program
 from tensorkind.numerics.kernels.rounding import Rounder, noise
 from tensorkind.numerics.rules import CastRule
 from tensorkind.numerics.tiles import Kernel
 
-_WIDTH = 32
+_WIDTH = 64
 
 
 @cache
@@ -39,8 +39,9 @@ def _cast(
         values = decode(program, codes, source)
         if rule.through_float32:
             values = values.to("f32")
-        if rule.ignores_sign:
-            values = abs(values)
+        if rule.by_exponent_field:
+            values, normal = abs(values.to("f32")), SINGLE.smallest_normal
+            values = select(values < normal, select(values > target.min, values.like(normal), target.min), values)
         random_bits = noise(seed, start + step.index, _WIDTH) if rule.rounding == "stochastic" else None
         encoder = Encoder(program, target, rule.overflow, Rounder(rule.rounding, random_bits), rule.nan_code)
         step.store(out, encoder.encode(values, source), start)

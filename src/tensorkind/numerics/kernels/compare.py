@@ -13,7 +13,7 @@ from tensorkind.numerics.kernels.lanes import Lanes, select
 from tensorkind.numerics.kernels.program import Memory, Program, Step, Variable
 from tensorkind.numerics.tiles import Kernel
 
-_WIDTH = 16
+_WIDTH = 8
 
 
 @cache
@@ -131,10 +131,12 @@ def _compare(
         with program.when((error > max_rel.value * size).any(), rare=True):  # spares most of the divisions
             max_rel.value = select(size > 0, error / size, 0).at_least(max_rel.value)
 
-        for values in zip(found, wanted, gaps, strict=True):
-            left, right, gap = (
-                value * scale if DOUBLE in (each.float_format for each in types) else value for value in values
-            )
+        for left, right, gap in zip(found, wanted, gaps, strict=True):
+            if all(dtype.float_format for dtype in types) and DOUBLE in (dtype.float_format for dtype in types):
+                left, right = left * scale, right * scale
+                gap = left - right  # this one cannot overflow
+            elif DOUBLE in (dtype.float_format for dtype in types):
+                left, right, gap = left * scale, right * scale, gap * scale
             for energy, (one, other) in zip(
                 energies, [(right, right), (gap, gap), (left, left), (left, right)], strict=True
             ):

@@ -22,6 +22,7 @@ class Encoder:
     overflow: str
     rounder: Rounder = field(default_factory=Rounder)
     nan_code: int | None = None  # what NaN becomes in a type without one; None refuses it
+    zero_point: Lanes | None = None  # added to a float once it is rounded to an integer
     refused: list[Lanes] = field(default_factory=list)
 
     def encode(self, values: Lanes, source: DType | None = None) -> Lanes:
@@ -70,7 +71,11 @@ class Encoder:
     def _whole(self, values: Lanes) -> Lanes:
         """Float to integer."""
         target = self.target
+        if self.rounder.mode == "nearest_even" and self.overflow == "saturate" and target.bits <= 16:
+            return self._small_whole(values)
         whole = self.rounder.whole(values)
+        if self.zero_point is not None:
+            whole = whole.to(self.zero_point.element) + self.zero_point
         if self.overflow == "wrap":
             self.refused.append(abs(whole).equals(math.inf))
             residue = whole - (whole * 2.0**-64).apply("trunc") * 2.0**64
@@ -80,11 +85,19 @@ class Encoder:
             self.refused.append((whole < target.min) | (whole >= target.max + 1))
         element = "i32" if target.bits < 32 else f"{'i' if target.kind is Kind.INT else 'u'}{target.storage.bits}"
         whole = whole.at_least(target.min)
-        if target.bits <= NATIVE[values.element].mantissa_bits:
+        if target.bits <= NATIVE[whole.element].mantissa_bits:
             codes = whole.at_most(target.max).to(element)
         else:  # the maximum itself is no float
             codes = select(whole >= target.max + 1, target.max, whole.to(element))
         return self._replace_nan(codes, values)
+
+    def _small_whole(self, values: Lanes) -> Lanes:
+        """The usual case of `_whole`, in fewer instructions."""
+        offset = values.like(0) if self.zero_point is None else self.zero_point.to(values.element)
+        magic = 1.5 / NATIVE[values.element].eps  # a sum of this size keeps whole numbers in its low bits
+        low, high = (offset.like(limit) - offset for limit in (self.target.min, self.target.max))
+        total = values.at_least(low).at_most(high) + magic + offset
+        return self._replace_nan(total.view(f"u{values.bits}"), values)
 
     def _to_precision(self, values: Lanes, source: DType) -> Lanes:
         """Integers as floats that round to the target as the integers themselves would."""
@@ -123,16 +136,15 @@ class Encoder:
         negative = bits.view(f"i{values.bits}") < 0
         if usual and layout.exponent_bits == source.exponent_bits:
             # Infinity and the sign are in place already, so bfloat16 is the rounded top half.
-            places = source.bits - layout.bits
-            quiet = bits >> places | 1 << layout.mantissa_bits - 1
-            return select(values.is_nan(), quiet, self.rounder.shift(bits, places, negative))
+            rounded = bits + self.rounder.increment(bits, source.bits - layout.bits, negative)
+            return select(values.is_nan(), bits | 1 << source.mantissa_bits - 1, rounded).top(stored_as(self.target))
 
         codes = self._bounded(abs(values), negative, layout)
         nan = _nan_code(layout)
         if layout.has_nan and layout.has_negative_zero:
             codes = select(values.is_nan(), nan, codes)
         if layout.signed:
-            sign = bits >> source.bits - layout.bits & 1 << layout.bits - 1
+            sign = bits.top(codes.element) >> codes.bits - layout.bits & 1 << layout.bits - 1
             codes = codes | sign if layout.has_negative_zero else select(codes.equals(0), 0, codes | sign)
         else:
             below = values < 0 if layout.has_zero else values <= 0
@@ -140,17 +152,20 @@ class Encoder:
             if self.overflow == "error":
                 self.refused.append(below)
         if not layout.has_nan:
+            if self.nan_code is not None:  # ml_dtypes gives the zero of the opposite sign
+                return select(values.is_nan(), sign ^ self.nan_code, codes)
             return self._replace_nan(codes, values)
         return codes if layout.has_negative_zero else select(values.is_nan(), nan, codes)
 
     def _bounded(self, magnitude: Lanes, negative: Lanes, layout: FloatFormat) -> Lanes:
         """The codes of magnitudes, with overflow dealt with. NaN gives any code."""
+        stored = stored_as(self.target)  # narrow lanes make all that follows cheap
         if self.overflow == "saturate":
-            return self._round(magnitude.at_most(layout.max), negative, layout)
+            return self._round(magnitude.at_most(layout.max), negative, layout).to(stored)
         beyond = layout.max_code + 1
         ceiling = layout.max + math.ldexp(layout.eps, layout.max_exponent)
-        codes = self._round(magnitude.at_most(ceiling if ceiling < SINGLE.max else math.inf), negative, layout)
-        codes = codes.at_most(beyond) if ceiling > SINGLE.max else codes
+        ceiling = ceiling if ceiling < NATIVE[magnitude.element].max else math.inf
+        codes = self._round(magnitude.at_most(ceiling), negative, layout).to(stored)
         infinite = magnitude.equals(math.inf)
         overflowed = codes.equals(beyond) & ~infinite if layout.has_infinity else codes.equals(beyond)
         if self.overflow == "error":
@@ -174,12 +189,17 @@ class Encoder:
                 bits = select(bits < one, bits.at_least(one // 2) * 2 - one, bits)
             return self.rounder.shift(bits.at_least(lowest * one) - lowest * one, places, negative)
 
-        if self.rounder.mode == "nearest_even" and layout.max_exponent + places < source.max_exponent:
+        if (
+            self.rounder.mode == "nearest_even"
+            and layout.bits <= 16
+            and layout.max_exponent + places < source.max_exponent
+        ):
             # Adding a power of two whose last place is the target's step makes the CPU round, subnormals included.
-            power = (bits & source.max_code + 1).at_least(lowest * one)
-            magic = power + places * one
-            steps = (magnitude + magic.view(magnitude.element)).view(bits.element) - magic
-            return steps + (power - lowest * one >> places)
+            # Its low bits carry the target's exponent field, so the sum's low bits are the code.
+            field = (bits >> source.mantissa_bits).at_least(lowest)
+            offset = places * one + (-lowest << layout.mantissa_bits) % (1 << self.target.storage.bits)
+            magic = field * (one + (1 << layout.mantissa_bits)) + offset
+            return (magnitude + magic.view(magnitude.element)).view(bits.element)
 
         exponent = (bits >> source.mantissa_bits).at_least(1).at_most(lowest)
         fixed_point = bits - (exponent - 1) * one

@@ -178,6 +178,11 @@ class Lanes:
             self.builder.shuffle_vector(self.value, second.value, llvm_type("i32", len(lanes))(list(lanes)))
         )
 
+    def top(self, element: str) -> Lanes:
+        """The high bits of each lane."""
+        parts = self.bits // int(element[1:])
+        return self.view(element).pick(range(parts - 1, self.width * parts, parts))
+
     def halves(self) -> tuple[Lanes, Lanes]:
         return self.pick(range(self.width // 2)), self.pick(range(self.width // 2, self.width))
 
@@ -218,3 +223,11 @@ def select(condition: Lanes, chosen: Operand, otherwise: Operand) -> Lanes:
     assert isinstance(typed, Lanes)
     typed = typed.spread(condition.width)
     return typed.wrap(condition.builder.select(condition.value, typed.like(chosen).value, typed.like(otherwise).value))
+
+
+def join(vectors: Sequence[Lanes]) -> Lanes:
+    """Two, four, eight... vectors of one width, end to end."""
+    if len(vectors) == 1:
+        return vectors[0]
+    first, second = join(vectors[: len(vectors) // 2]), join(vectors[len(vectors) // 2 :])
+    return first.pick(range(2 * first.width), second)

@@ -24,11 +24,16 @@ class Rounder:
 
     def shift(self, magnitude: Lanes, places: Operand, negative: Lanes) -> Lanes:
         """magnitude / 2^places, rounded as befits the sign. The sum of both must fit the lanes."""
+        return (magnitude + self.increment(magnitude, places, negative)) >> places
+
+    def increment(self, magnitude: Lanes, places: Operand, negative: Lanes) -> Lanes:
+        """What to add so that dropping `places` bits rounds."""
         unit = magnitude.like(1) << places
         below_unit = unit - 1
         match self.mode:
             case "nearest_even":
-                increment = (below_unit + (magnitude >> places & 1)) >> 1
+                odd = magnitude >> places & 1
+                increment = (below_unit >> 1) + odd if isinstance(places, int) else below_unit + odd >> 1
             case "nearest_away":
                 increment = unit >> 1
             case "toward_zero":
@@ -41,7 +46,7 @@ class Rounder:
                 assert self.noise is not None
                 leading = self.noise.to(unit.element) << unit.bits - 32
                 increment = leading >> 1 >> unit.like(unit.bits - 1) - places
-        return (magnitude + increment) >> places
+        return increment
 
     def shrinks(self, negative: Lanes) -> Lanes | None:
         """Where a directed mode rounds toward zero, and so never overflows; None for the other modes."""
