@@ -65,6 +65,11 @@ class Choice:
         )
         return reference, replace(self, options=plain) if self.kernels.lower() == reference.kernels else self
 
+    def next_plainest(self) -> "Choice | None":
+        """What stands in for reference kernels that lack one of the model's operators."""
+        has_builtin = "builtin" in (RUNTIMES[self.runtime].flags or ())
+        return replace(self, options=replace(self.options, flags=("builtin",))) if has_builtin else None
+
 
 def split_side(side: str) -> tuple[str, str | None]:
     """The path, and what follows its @ if that is not part of a file's or a folder's name."""
