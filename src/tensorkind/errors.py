@@ -23,6 +23,10 @@ class ModelError(Error):
     """A runtime is missing, refuses a model, crashes or hangs."""
 
 
+class WorkerDiedError(ModelError):
+    """A runtime crashed, or hung and was stopped."""
+
+
 class MismatchError(Error, AssertionError):
     """Two tensors or models that should agree do not."""
 

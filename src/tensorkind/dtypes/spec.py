@@ -57,7 +57,8 @@ class ImageInfo:
     """What a model's metadata says about an image input; None where it is silent."""
 
     channels: Literal["gray", "rgb", "bgr"] | None = None
-    value_range: tuple[float, float] | None = None  # the real values that black and white map to
+    black: tuple[float, ...] | None = None  # the real value of a pixel at 0: one number, or one for each channel
+    white: tuple[float, ...] | None = None  # and at 255
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,283 @@
+"""Do two models compute the same thing, and if not, which operator is at fault?"""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from tensorkind.checking.inner.search import Inspection, inspect
+from tensorkind.checking.inputs.dataset import USUAL_SAMPLES
+from tensorkind.checking.planning import Plan, make_plan
+from tensorkind.checking.recorded import RecordedSide
+from tensorkind.checking.results import Report, SideSummary, Status, Verdict
+from tensorkind.checking.sampling import Progress, tally_outputs
+from tensorkind.checking.settings import Feeding, Tolerance
+from tensorkind.checking.sides import ModelSide, Sample, Side, Values, both
+from tensorkind.checking.tally import Tally
+from tensorkind.checking.verdict import OutputJudge, missing_output, verdict_of
+from tensorkind.errors import InputError, ModelError, WorkerDiedError
+from tensorkind.files.jobs import CORES
+from tensorkind.files.locate import locate
+from tensorkind.files.store import is_tensor_file
+from tensorkind.graphs.view import Role
+from tensorkind.numerics.compare import compare
+from tensorkind.runtimes.model import Model
+from tensorkind.runtimes.process import DEFAULT_TIMEOUT
+from tensorkind.runtimes.registry import Choice, ModelLike, choose
+
+MAX_INNER_TENSORS = 100_000
+_OUTPUTS_ONLY_SAMPLES = 16
+
+
+@dataclass(frozen=True)
+class Request:
+    reference: ModelLike
+    candidate: ModelLike | None = None
+    feeding: Feeding = field(default_factory=Feeding)
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    pairs: Mapping[str, str] = field(default_factory=dict)
+    signature: str | None = None
+    outputs_only: bool = False
+    timeout: float = DEFAULT_TIMEOUT
+    jobs: int | None = None
+    cluster: str | None = None
+
+
+@dataclass(frozen=True)
+class _Recording:
+    path: Path
+    label: str
+
+
+class _ReferenceRefusedError(ModelError):
+    pass
+
+
+@dataclass(frozen=True)
+class Outcome:
+    report: Report
+    sides: tuple[Side, Side]  # closed, but their graphs can still be read
+    inspection: Inspection | None
+
+
+def _resolve(side: ModelLike, threads: int) -> Choice | _Recording:
+    if isinstance(side, str | os.PathLike) and is_tensor_file(side):
+        return _Recording(locate(side).absolute(), os.fspath(side))
+    choice = choose(side)
+    content = choice.content.absolute() if isinstance(choice.content, Path) else choice.content
+    return replace(choice, content=content, options=replace(choice.options, threads=threads))
+
+
+def _open_sides(
+    choices: Sequence[Choice | _Recording], signature: str | None, timeout: float, stack: ExitStack
+) -> tuple[Side, Side]:
+    models = {
+        position: stack.enter_context(Model(choice, signature=signature, timeout=timeout))
+        for position, choice in enumerate(choices)
+        if isinstance(choice, Choice)
+    }
+    graphs = [model.graph for model in models.values()]
+    if signature is not None and not any(graph.signatures for graph in graphs):
+        raise InputError(f"{graphs[0].label} has no signatures, so {signature!r} cannot be chosen.")
+    reference, candidate = (
+        ModelSide(position, models[position])
+        if isinstance(choice, Choice)
+        else RecordedSide(position, choice.path, choice.label, graphs[0])
+        for position, choice in enumerate(choices)
+    )
+    return reference, candidate
+
+
+def run_check(request: Request, progress: Progress = lambda done, total: None) -> Outcome:
+    if request.jobs is not None and request.jobs < 1:
+        raise InputError(f"{request.jobs} jobs would run nothing; expected 1 or more.")
+    given = [side for side in (request.reference, request.candidate) if side is not None]
+    choices = [_resolve(side, max(1, CORES // 2)) for side in given]
+    models = [choice for choice in choices if isinstance(choice, Choice)]
+    if not models:
+        raise InputError(
+            f"{choices[0].label} is a tensor file, and `check` needs a model. `diff` compares two tensor files."
+        )
+    if len(choices) == 2:
+        return _check_signatures(request, choices, progress)
+    reference, candidate = models[0].against_reference_kernels()
+    try:
+        return _check_signatures(request, (reference, candidate), progress)
+    except _ReferenceRefusedError as refusal:
+        plainest = reference.next_plainest()
+        if plainest is None or plainest.kernels == candidate.kernels:
+            raise
+        outcome = _check_signatures(request, (plainest, candidate), progress)
+        return _noted(outcome, [f"The reference kernels cannot run it, so {plainest.kernels} stands in. {refusal}"])
+
+
+def _check_signatures(request: Request, choices: Sequence[Choice | _Recording], progress: Progress) -> Outcome:
+    """Unless one is chosen, every entry point that the models share has to agree. The worst is reported."""
+    first = _check_signature(request, choices, request.signature, progress)
+    checked = first.sides[0].graph.signature
+    is_free = request.signature is None and not request.feeding.data and not request.pairs
+    others = [key for key in _shared_signatures(first.sides) if key != checked and is_free]
+    if not others:
+        graphs = [side.graph for side in first.sides if len(side.graph.signatures) > 1]
+        return _noted(
+            first, [f"Of the signatures {', '.join(g.signatures)}, only {g.signature} was checked." for g in graphs]
+        )
+    outcomes = [first, *(_check_signature(request, choices, key, progress) for key in others)]
+    worst = max(outcomes, key=lambda outcome: list(Verdict).index(outcome.report.verdict))
+    listed = ", ".join(f"{outcome.sides[0].graph.signature} ({outcome.report.verdict})" for outcome in outcomes)
+    return _noted(worst, [f"Signatures checked: {listed}. Shown: {worst.sides[0].graph.signature}."])
+
+
+def _noted(outcome: Outcome, notes: Sequence[str]) -> Outcome:
+    return replace(outcome, report=replace(outcome.report, notes=(*dict.fromkeys(notes), *outcome.report.notes)))
+
+
+def _load_reference(side: Side) -> None:
+    try:
+        side.load()
+    except WorkerDiedError:
+        raise
+    except ModelError as error:
+        raise _ReferenceRefusedError(*error.args) from None
+
+
+def _shared_signatures(sides: tuple[Side, Side]) -> list[str]:
+    return [key for key in sides[0].graph.signatures if key in sides[1].graph.signatures]
+
+
+def _check_signature(
+    request: Request, choices: Sequence[Choice | _Recording], signature: str | None, progress: Progress
+) -> Outcome:
+    with ExitStack() as stack:
+        sides = _open_sides(choices, signature, request.timeout, stack)
+        shared = _shared_signatures(sides)
+        if signature is None and shared and sides[0].graph.signature != sides[1].graph.signature:
+            stack.close()
+            return _check_signature(request, choices, shared[0], progress)
+        both(partial(_load_reference, sides[0]), sides[1].load)
+        plan = make_plan(sides, request.feeding, request.pairs)
+        if (
+            request.outputs_only
+            and request.feeding.samples is None
+            and not request.feeding.data
+            and plan.dataset.is_generated
+        ):
+            # The outputs alone decide, and quantisation noise varies much from one sample to the next.
+            plan = replace(plan, dataset=replace(plan.dataset, count=max(plan.dataset.count, _OUTPUTS_ONLY_SAMPLES)))
+        open_sides = partial(_open_sides, choices, signature, request.timeout)
+        jobs = request.jobs or max(1, CORES // 2)
+        tally = tally_outputs(
+            sides, open_sides, plan, request.tolerance, jobs=jobs, cluster=request.cluster, progress=progress
+        )
+        if not any(output.numbers or output.shape_conflict for output in tally.outputs):
+            raise InputError(
+                f"Nothing was compared: every output of {sides[0].graph.label} is empty or NaN on these inputs. "
+                "Choose others with --input, --range or --dim."
+            )
+        notes = [*plan.notes, *(note for side in sides for note in side.notes)]
+        samples = _worst_samples(plan, tally)
+        inspection = None if request.outputs_only else _inspect(sides, plan, samples, request.tolerance, notes)
+        samples = list(inspection.samples) if inspection else samples[:1]
+        untouched = list(
+            zip(*both(partial(sides[0].outputs, samples), partial(sides[1].outputs, samples)), strict=True)
+        )
+
+    judge = OutputJudge(sides, request.tolerance, inspection, untouched)
+    outputs = [
+        judge.judge(link, found, plan.dataset.name(found.worst[1]))
+        for link, found in zip(plan.outputs, tally.outputs, strict=True)
+    ]
+    outputs += map(missing_output, plan.missing)
+    layers = inspection.layers if inspection else ()
+    if any(layer.status is Status.UNJUDGED for layer in layers):
+        notes.append("Parts of the models share no inner values, as after retraining, so there the outputs decide.")
+    if any(operator.role is Role.RANDOM for side in sides for operator in side.graph.operators):
+        notes.append("A model draws random numbers, so its outputs may differ from run to run.")
+    reference, candidate = (_summary(side, inspection, untouched) for side in sides)
+    report = Report(
+        verdict=verdict_of(outputs, layers),
+        reference=reference,
+        candidate=candidate,
+        samples=plan.dataset.count,
+        seed=plan.dataset.seed,
+        inputs=tuple(feed.summary() for feed in plan.dataset.feeds),
+        outputs=tuple(outputs),
+        layers=layers,
+        compared=len({link.names for link in plan.outputs} | {(layer.reference, layer.candidate) for layer in layers}),
+        notes=tuple(dict.fromkeys(notes)),
+    )
+    return Outcome(report, sides, inspection)
+
+
+def _worst_samples(plan: Plan, tally: Tally) -> list[Sample]:
+    """Those to look inside. Generated ones cycle through strengths, so one of each is among them."""
+    dataset = plan.dataset
+    indices = [index for _, index in tally.worst[: dataset.usual_count]]
+    if dataset.is_generated:
+        indices += [
+            index
+            for index in range(min(dataset.count, USUAL_SAMPLES))
+            if index % USUAL_SAMPLES not in {i % USUAL_SAMPLES for i in indices}
+        ]
+    samples = [dataset.sample(index) for index in indices]
+
+    def shapes(sample: Sample) -> list[tuple[int, ...]]:
+        return [value.shape for value in sample.feeds[0].values()]
+
+    return [sample for sample in samples if shapes(sample) == shapes(samples[0])]
+
+
+def _inspect(
+    sides: tuple[Side, Side], plan: Plan, samples: Sequence[Sample], tolerance: Tolerance, notes: list[str]
+) -> Inspection | None:
+    if any(isinstance(side, RecordedSide) and not side.has_layers for side in sides):
+        notes.append("The recording holds no inner tensors, so the outputs decide. `run --layers` records them.")
+        return None
+    for side in sides:
+        if len(side.graph.activations) > MAX_INNER_TENSORS:
+            raise InputError(
+                f"{side.graph.label} has more than {MAX_INNER_TENSORS} tensors; check it with --outputs-only."
+            )
+    shared = [feed for feed in plan.dataset.feeds if feed.pair.only is None]
+    given = [feed.link_for(samples[0].feeds[0][feed.link.reference.name].shape) for feed in shared] + list(plan.outputs)
+    try:
+        return inspect(sides, given, samples, tolerance)
+    except ModelError as error:
+        # Passing on the outputs alone could hide a fault that the user expects to be looked for.
+        raise ModelError(
+            f"{error} That was with its inner tensors exposed; --outputs-only does without them."
+        ) from None
+
+
+def _summary(side: Side, inspection: Inspection | None, untouched: Sequence[tuple[Values, Values]]) -> SideSummary:
+    graph, position = side.graph, side.position
+    active = {
+        op.index
+        for op in graph.operators
+        if isinstance(side, ModelSide) and any(n in graph.activations for n in op.outputs)
+    }
+    judged: set[int] = set()
+    paired, moved = 0, None
+    if inspection:
+        for layer, group in zip(inspection.layers, inspection.groups, strict=True):
+            judged.update(
+                operator.index for operator in group.spans[position].operators if layer.status is not Status.UNJUDGED
+            )
+        paired = len({link.names[position] for link in inspection.links} & set(graph.inner_tensors))
+        ends = [link.ends[position] for link in inspection.links if link.names[position] in graph.source.outputs]
+        moved = max(
+            (
+                compare(
+                    end.encoding.real(exposed[position][end.name]), end.encoding.real(plain[position][end.name])
+                ).max_abs_error
+                for end in ends
+                for exposed, plain in zip(inspection.seen, untouched, strict=True)
+                if exposed[position][end.name].shape == plain[position][end.name].shape
+            ),
+            default=None,
+        )
+    return SideSummary(
+        graph.label, side.kernels, len(active), len(judged & active), len(graph.inner_tensors), paired, moved
+    )

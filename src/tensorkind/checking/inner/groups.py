@@ -1,0 +1,253 @@
+"""An operator, or the several between paired tensors, with the rounding that happens inside it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from tensorkind.checking.encoding import Array, Encoding
+from tensorkind.checking.inner.matching import HUGE, Seen, Structures, accumulated_db
+from tensorkind.checking.inner.structure import POINTWISE, PRODUCTS, TRANSPARENT, Span, Structure
+from tensorkind.checking.links import End, Link
+from tensorkind.checking.sides import Values
+from tensorkind.graphs.view import Operator, Role
+from tensorkind.numerics.stats import stats
+
+ROUNDING = 1 / math.sqrt(12)  # the RMS error of rounding to a step of 1
+_WEIGHTS_SAMPLED = 1 << 15
+_COARSE_NOISE = 1e-4
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The size of a tensor's real values."""
+
+    low: float = 0.0
+    high: float = 0.0
+    rms: float = 0.0  # of those that are not zero, since zeros are stored exactly and multiply no weight
+
+    @classmethod
+    def of(cls, real: Array) -> "Profile":
+        if real.dtype.kind != "f":
+            return cls()
+        found = stats(real)
+        if max(-found.min, found.max) > HUGE and real.dtype == np.float32:
+            found = stats(np.where(np.abs(real) > HUGE, np.float32(0), real))
+        if found.finite == found.zeros:
+            return cls()
+        energy = found.mean * found.mean * found.finite + found.std * found.std * (found.finite - 1)
+        return cls(found.min, found.max, math.sqrt(energy / (found.finite - found.zeros)))
+
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high)
+
+    def noise(self, step: float) -> float:
+        """Of rounding to `step`, relative to the values."""
+        return min(step * ROUNDING / self.rms, 1.0) if self.rms else 0.0
+
+
+@dataclass(frozen=True)
+class Group:
+    link: Link
+    spans: tuple[Span, Span]
+    shown: Span  # the candidate's, unless that is a recording
+    reads: tuple[Link, ...]
+    input_noise: float  # rounded weights and inner tensors, as the relative noise on the inputs that does the same
+    output_noise: float  # relative, from rounded constants that are added or looked up
+    is_channelwise: bool  # each channel has weights, and a scale, of its own
+    quantizes_at_run_time: bool
+    depth: int  # the terms in its longest sum
+    same_weights: bool
+    is_wide: bool  # too much happens inside it for its noise to be estimated
+    is_whole_model: bool  # from the inputs to an output
+
+    def has(self, *roles: Role) -> bool:
+        return any(span.having(*roles) for span in self.spans)
+
+
+class Grouper:
+    """`assumed_noise` stands for the rounded weights of a recorded model, which cannot be read."""
+
+    def __init__(self, structures: Structures, seen: Seen, assumed_noise: float) -> None:
+        self._structures, self._seen, self._example, self._assumed_noise = structures, seen, seen[0], assumed_noise
+        self._weight_noise = cache(self._measure_weight_noise)
+        self._fingerprint = cache(self._take_fingerprint)
+
+    def groups(self, links: Sequence[Link]) -> list[Group]:
+        """In execution order."""
+        by_name = [{link.names[side]: link for link in links} for side in (0, 1)]
+        is_model = [structure.graph.source.format != "recording" for structure in self._structures]
+        subject = int(is_model[1])
+        groups = []
+        for link in links:
+            ours, theirs = (
+                self._structures[side].span(link.names[side], by_name[side]) if is_model[side] else Span((), ())
+                for side in (0, 1)
+            )
+            if (ours, theirs)[subject].operators and link.names[subject] in self._structures[subject].places:
+                reads = {
+                    by_name[side][name].names: by_name[side][name]
+                    for side, span in enumerate((ours, theirs))
+                    for name in span.reads
+                }
+                groups.append(self._group(link, (ours, theirs), subject, tuple(reads.values())))
+        return sorted(groups, key=lambda group: self._structures[subject].places[group.link.names[subject]])
+
+    def _group(self, link: Link, spans: tuple[Span, Span], subject: int, reads: tuple[Link, ...]) -> Group:
+        weights = [
+            [(operator, name) for operator in span.operators for name in _rounded_weights(structure, operator)]
+            for structure, span in zip(self._structures, spans, strict=True)
+        ]
+        noises = [[self._weight_noise(side, name, op.weight_bits) for op, name in weights[side]] for side in (0, 1)]
+        same_weights = (any(noises[0]) or any(noises[1])) and self._are_same(weights, noises)
+        through = direct = 0.0
+        is_channelwise = True
+        for side, structure in enumerate(self._structures):
+            for (operator, name), noise in zip(weights[side], noises[side], strict=True):
+                if same_weights or not noise:
+                    continue
+                if operator.role in PRODUCTS:
+                    through += noise**2
+                    scales = structure.graph.specs[name].quantization
+                    is_channelwise &= operator.role is Role.DEPTHWISE and (scales is None or scales.axis is not None)
+                else:
+                    # The rows that are used may be far smaller than the rest of their table.
+                    step = Encoding.of(structure.graph.specs[name]).step
+                    direct += max(noise, self._noise_of(side, link.ends[side], step) if step else 0) ** 2
+        inner = sum(self._inner_noise(side, link, span, reads) for side, span in enumerate(spans))
+        if all(span.operators for span in spans):
+            # What only one side reads, the other computes for itself, with whatever error that has gathered.
+            one_sided = (
+                read for read in reads if (read.names[0] in spans[0].reads) != (read.names[1] in spans[1].reads)
+            )
+            inner += sum(min(10 ** (-accumulated_db(read, self._seen) / 10), 1) for read in one_sided)
+        operators = [operator for span in spans for operator in span.operators]
+        if any(operator.role in (*PRODUCTS, Role.LOOKUP) for operator in operators):
+            through += self._assumed_noise**2
+            direct += self._assumed_noise**2 * any(operator.role is Role.LOOKUP for operator in operators)
+        # Rounded weights err alike at every position, so pooling does not average that away as it does noise.
+        if any(operator.role is Role.OTHER for operator in operators):
+            direct += through
+        is_coarse = bool(through or direct or link.coarser.step) or inner > _COARSE_NOISE**2
+        layers = [sum(op.role in PRODUCTS for op, _ in side_weights) for side_weights in weights]
+        has_coarse_body = any(t.bits <= 16 and (t.is_float or t.is_integer) for op in operators for t in op.body_types)
+        graph = self._structures[subject].graph
+        return Group(
+            link,
+            spans,
+            spans[subject],
+            reads,
+            input_noise=math.sqrt(through + inner),
+            output_noise=math.sqrt(direct + inner),
+            is_channelwise=is_channelwise and bool(through) and not inner,
+            quantizes_at_run_time=any(operator.quantizes_at_run_time for operator in operators),
+            depth=max(self._depth(side, link, spans[side], weights[side]) for side in (0, 1)),
+            same_weights=same_weights,
+            is_wide=(is_coarse and max(layers) > 1) or has_coarse_body,
+            is_whole_model=link.names[subject] in graph.source.outputs
+            and not any(name in graph.producers for name in spans[subject].reads),
+        )
+
+    def _inner_noise(self, side: int, link: Link, span: Span, reads: Sequence[Link]) -> float:
+        """The squared relative noise of the unpaired tensors that are rounded on the way."""
+        graph, values = self._structures[side].graph, self._example[side]
+        edges = [each.ends[side].grid for each in (link, *reads)]
+        total = 0.0
+        for operator in span.operators:
+            for name in operator.outputs:
+                if name in values and name != link.names[side]:
+                    end = End.of(graph, name, values[name])
+                    encoding = end.encoding
+                    if operator.role in TRANSPARENT and encoding in edges:
+                        continue
+                    if encoding.step and encoding not in edges:
+                        total += self._noise_of(side, end, encoding.step) ** 2
+                    elif encoding.eps > 1e-6:
+                        total += (encoding.eps * ROUNDING) ** 2
+        return total
+
+    def _noise_of(self, side: int, end: End, step: float) -> float:
+        values = np.concatenate([end.encoding.real(sample[side][end.name]).ravel() for sample in self._seen])
+        return Profile.of(values).noise(step)
+
+    def _depth(self, side: int, link: Link, span: Span, weights: Sequence[tuple[Operator, str]]) -> int:
+        values: Values = self._example[side]
+        if link.names[side] not in values:
+            return 1
+        result = values[link.names[side]]
+        depths = [values[name].size // max(result.size, 1) for name in span.reads if name in values]
+        for operator, name in weights:
+            shape = self._structures[side].graph.specs[name].static_shape
+            if operator.role in PRODUCTS and shape:
+                channels = [size for size in (shape[0], shape[-1]) if size in result.shape]
+                depths.append(math.prod(shape) // max(*channels, 1, 1))
+        if span.having(Role.SOFTMAX, Role.OTHER, Role.DOT) and not weights:
+            depths += [values[name].shape[-1] for name in span.reads if name in values and values[name].ndim]
+        return max(depths, default=1)
+
+    def _measure_weight_noise(self, side: int, name: str, packed_bits: int | None) -> float:
+        """Rounding error relative to the weights' size. Scales cancel out of it, so they need not be known."""
+        graph = self._structures[side].graph
+        spec = graph.specs[name]
+        if packed_bits:
+            return ROUNDING * 6 / (1 << packed_bits)  # a block's range spans about six deviations
+        if spec.dtype.is_float:
+            return spec.dtype.eps * ROUNDING if spec.dtype.bits < 32 else 0.0
+        if not spec.dtype.is_integer or spec.dtype.bits > 16:
+            return 0.0
+        if name not in graph.constants:
+            return ROUNDING * 8 / (1 << spec.dtype.bits)
+        stored = graph.constant(name).reshape(-1)
+        sampled = stored[:: stored.size // _WEIGHTS_SAMPLED | 1].astype(np.float32)
+        if not sampled.size:
+            return 0.0
+        scales = spec.quantization
+        zero = np.mean(scales.zero_point) if scales else sampled.mean() if sampled.size > 1 else 0
+        return ROUNDING / max(float(np.sqrt(np.mean(np.square(sampled - zero)))), 1.0)
+
+    def _are_same(self, weights: Sequence[Sequence[tuple[Operator, str]]], noises: Sequence[Sequence[float]]) -> bool:
+        """Whether every rounded weight is on both sides, in whatever order, so that its rounding explains nothing."""
+        for side in (0, 1):
+            graph, other = self._structures[side].graph, self._structures[1 - side].graph
+            for (_, name), noise in zip(weights[side], noises[side], strict=True):
+                spec = graph.specs[name]
+                twins = [
+                    twin
+                    for _, twin in weights[1 - side]
+                    if twin in other.constants
+                    and other.specs[twin].size == spec.size
+                    and other.specs[twin].dtype.is_float == spec.dtype.is_float
+                ]
+                if noise and not (
+                    name in graph.constants
+                    and any(
+                        np.allclose(self._fingerprint(side, name), self._fingerprint(1 - side, twin), 1e-11, 0)
+                        for twin in twins
+                    )
+                ):
+                    return False
+        return True
+
+    def _take_fingerprint(self, side: int, name: str) -> tuple[float, float]:
+        graph = self._structures[side].graph
+        found = stats(Encoding(graph.specs[name].dtype).real(graph.constant(name)))
+        return found.std, found.max - found.min
+
+
+def _rounded_weights(structure: Structure, operator: Operator) -> list[str]:
+    """The constants whose rounding shows in an operator's result, without shapes, scales and zero points."""
+    weights, specs = structure.weights(operator), structure.graph.specs
+    if operator.role in PRODUCTS:
+        return [
+            name
+            for place, name in enumerate(weights)
+            if not place or (len(specs[name].shape or ()) > 1 and not operator.weight_bits)
+        ]
+    if operator.role is Role.LOOKUP:
+        return weights
+    if operator.role in (*POINTWISE, Role.OTHER):
+        return [name for name in weights if specs[name].quantization or specs[name].dtype.is_float]
+    return []

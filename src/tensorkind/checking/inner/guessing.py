@@ -1,0 +1,154 @@
+"""Pairs by structure what a fault keeps from pairing by value. Own errors then bear a guess out or refute it."""
+
+from collections.abc import Collection, Iterator, Sequence
+from itertools import product
+
+import numpy as np
+
+from tensorkind.checking.inner.groups import Group
+from tensorkind.checking.inner.matching import Order, Seen, Structures, accumulated_db, link_between
+from tensorkind.checking.inner.structure import LANDMARKS, POINTWISE, PRODUCTS, TRANSPARENT, Span
+from tensorkind.checking.links import Link, are_comparable, layouts, reordered
+from tensorkind.graphs.view import Operator, Role
+from tensorkind.numerics.compare import compare
+
+# What may lie between a paired tensor and the operators to be matched: as little as will do.
+_SKIPPABLE: tuple[tuple[Role, ...], ...] = (
+    (Role.CONVERT,),
+    (*TRANSPARENT, Role.PAD),
+    (*TRANSPARENT, Role.PAD, Role.SELECT, *POINTWISE),
+)
+_RESEMBLANCE_DB = 3.0
+
+
+class Guesser:
+    def __init__(
+        self, structures: Structures, seen: Seen, links: Sequence[Link], banned: Collection[tuple[str, str]]
+    ) -> None:
+        self._structures, self._seen, self._banned = structures, seen, banned
+        self._by_name = [{link.names[side]: link for link in links} for side in (0, 1)]
+        self._order = Order(structures, links)
+        self._same_format = structures[0].graph.source.format == structures[1].graph.source.format
+
+    def inside(self, group: Group) -> list[Link]:
+        """Links for the first operators of a group that the two sides have in common."""
+        if not all(span.operators for span in group.spans):
+            return self._by_name_or_order(group)
+        for skippable in _SKIPPABLE:
+            if found := self._twins(group, skippable, None):
+                return found
+        return []
+
+    def hidden(self, group: Group) -> list[Link]:
+        """Links for layers with different values inside a group that looks healthy, as behind a saturated softmax."""
+        if min(len(span.having(*LANDMARKS, Role.OTHER, Role.DISCRETE)) for span in group.spans) < 2:
+            return []
+        return [link for link in self._twins(group, _SKIPPABLE[1], LANDMARKS) if not self._is_rearranged(link)]
+
+    def moved(self, link: Link) -> Link | None:
+        """The link moved past the bias or activation that only one side goes on to apply."""
+        ends = [self._chain(side, link.names[side], linked_start=True)[0][-1] for side in (0, 1)]
+        is_free = all(ends[side] == link.names[side] or ends[side] not in self._by_name[side] for side in (0, 1))
+        return self._link((ends[0], ends[1]), [link]) if is_free and tuple(ends) != link.names else None
+
+    def _twins(self, group: Group, skippable: Collection[Role], roles: Collection[Role] | None) -> list[Link]:
+        heads = [list(self._heads(side, group.spans[side], skippable)) for side in (0, 1)]
+        options = []
+        for (ours, our_reads), (theirs, their_reads) in product(*heads):
+            if our_reads == their_reads and self._are_alike(ours, theirs) and (roles is None or ours.role in roles):
+                for outputs in zip(ours.outputs, theirs.outputs, strict=False):
+                    if (names := self._ends(outputs)) and (link := self._link(names, group.reads)):
+                        options.append((self._weight_count(0, ours) != self._weight_count(1, theirs), link))
+        ranked = sorted(
+            options, key=lambda option: (option[0], -max(accumulated_db(option[1], self._seen), _RESEMBLANCE_DB))
+        )
+        return [link for _, link in ranked if self._order.add(link)]
+
+    def _heads(
+        self, side: int, span: Span, skippable: Collection[Role]
+    ) -> Iterator[tuple[Operator, frozenset[tuple[str, str]]]]:
+        """The operators that read nothing but paired tensors, with the links that they read."""
+        structure = self._structures[side]
+        origins = {name: frozenset([self._by_name[side][name].names]) for name in span.reads}
+        for operator in span.operators:
+            operands = structure.operands(operator)
+            if all(name in origins for name in operands):
+                reads = frozenset[tuple[str, str]]().union(*(origins[name] for name in operands))
+                if operator.role in skippable and len(reads) == 1:
+                    origins |= dict.fromkeys(operator.outputs, reads)
+                else:
+                    yield operator, reads
+
+    def _are_alike(self, ours: Operator, theirs: Operator) -> bool:
+        if ours.role in LANDMARKS:
+            return ours.role is theirs.role or (ours.role in PRODUCTS and theirs.role in PRODUCTS)
+        if ours.role in POINTWISE:
+            return theirs.role in POINTWISE
+        return (
+            ours.type == theirs.type if self._same_format else ours.role is theirs.role and ours.role is not Role.LAYOUT
+        )
+
+    def _weight_count(self, side: int, operator: Operator) -> int | None:
+        structure = self._structures[side]
+        weights = structure.weights(operator) if operator.role in PRODUCTS else []
+        return structure.graph.specs[weights[0]].size if weights else None
+
+    def _chain(self, side: int, name: str, *, linked_start: bool = False) -> tuple[list[str], tuple[str, ...]]:
+        """The observed tensors in a chain, and its operators' types."""
+        structure, linked = self._structures[side], self._by_name[side]
+        steps = structure.chain(name, linked) if linked_start or name not in linked else [(name, None)]
+        names = [each for each, _ in steps if each in structure.observed]
+        working = [place for place, (_, op) in enumerate(steps) if op and op.role not in TRANSPARENT]
+        if not linked_start:
+            # Trailing reshapes need not correspond.
+            last = next((each for each, _ in steps[max(working, default=0) :] if each in structure.observed), None)
+            names = names[: names.index(last) + 1] if last else names
+        return names, tuple(op.type for _, op in steps if op and op.role not in TRANSPARENT)
+
+    def _ends(self, outputs: tuple[str, str]) -> tuple[str, str] | None:
+        """Where two operators' results correspond: at once if the same follows both, else after whatever is fused."""
+        (ours, our_types), (theirs, their_types) = (self._chain(side, outputs[side]) for side in (0, 1))
+        if not (ours and theirs):
+            return None
+        in_step = our_types == their_types and len(ours) == len(theirs)
+        names = (ours[0], theirs[0]) if in_step else (ours[-1], theirs[-1])
+        return None if any(name in linked for name, linked in zip(names, self._by_name, strict=True)) else names
+
+    def _link(self, names: tuple[str, str], neighbours: Sequence[Link]) -> Link | None:
+        shapes = [side[name].shape for side, name in zip(self._seen[0], names, strict=True)]
+        orders = layouts(shapes[0], shapes[1], any_order=not self._same_format)
+        if names in self._banned or not orders:
+            return None
+        inherited = [
+            link.axes
+            for link in neighbours
+            if link.axes and len(link.axes) == len(shapes[0]) and reordered(shapes[0], link.axes) == shapes[1]
+        ]
+        links = [link_between(self._structures, self._seen, names, axes) for axes in (*inherited[:1], *orders)]
+        if not are_comparable(links[0].reference.encoding, links[0].candidate.encoding):
+            return None
+        if self._same_format and shapes[0] == shapes[1] and not inherited:
+            return links[0]
+        return max(links, key=lambda link: max(accumulated_db(link, self._seen), _RESEMBLANCE_DB))
+
+    def _is_rearranged(self, link: Link) -> bool:
+        """The same values in an order that no change of axes gives, as with the gates of an LSTM."""
+        aligned = link.aligned(*(side[name] for side, name in zip(self._seen[0], link.names, strict=True)))
+        enough_db = 15 if link.coarser.step else 40
+        return aligned is None or compare(*(np.sort(side, axis=None) for side in aligned)).snr_db > enough_db
+
+    def _by_name_or_order(self, group: Group) -> list[Link]:
+        """Against a recording, which has no operators to go by."""
+        subject = int(bool(group.spans[1].operators))
+        model, recording = self._structures[subject], self._structures[1 - subject]
+        written = (name for operator in group.shown.operators for name in operator.outputs)
+        first = next((name for name in written if name in model.observed and name not in self._by_name[subject]), None)
+        if first is None:
+            return []
+        after = max((recording.places.get(link.names[1 - subject], 0) for link in group.reads), default=0)
+        for name in (first, *(name for name, place in recording.places.items() if place > after)):
+            if name in recording.observed and name not in self._by_name[1 - subject]:
+                link = self._link((name, first) if subject else (first, name), group.reads)
+                if link and self._order.add(link):
+                    return [link]
+        return []

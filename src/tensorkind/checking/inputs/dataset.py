@@ -1,0 +1,205 @@
+"""The samples of one check. Each is made on demand from its index, so any process can make any of them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+
+from tensorkind.checking.encoding import Array
+from tensorkind.checking.inputs.recipes import Recipe, choose_recipe
+from tensorkind.checking.inputs.shapes import MAX_GENERATED_ELEMENTS, InputPair, Sizes, candidate_shape, resolve
+from tensorkind.checking.inputs.supplied import Given, Slot, gather, reference_shape
+from tensorkind.checking.links import End, Link, Shape
+from tensorkind.checking.results import InputSummary
+from tensorkind.checking.settings import Feeding
+from tensorkind.checking.sides import CANDIDATE, REFERENCE, Sample, Values
+from tensorkind.dtypes import dtype, format_shape
+from tensorkind.errors import InputError, suggest
+from tensorkind.graphs.view import Graph
+
+USUAL_SAMPLES = 4
+# A model with few inputs needs more samples to show as much.
+_MOST_DEFAULT_SAMPLES, _ENOUGH_VALUES = 32, 256
+
+
+class Supplier(Protocol):
+    @property
+    def label(self) -> str: ...
+
+    def __len__(self) -> int: ...
+
+    def read(self, index: int) -> Given: ...
+
+    def sample_name(self, index: int) -> str: ...
+
+
+@dataclass(frozen=True)
+class Feed:
+    """One input of both models."""
+
+    pair: InputPair
+    link: Link
+    shape: Shape  # on the reference's side
+    recipe: Recipe | None = None
+    supplier: Supplier | None = None
+
+    def link_for(self, shape: Shape) -> Link:
+        """Supplied samples need not all have one shape."""
+        if shape == self.shape:
+            return self.link
+        return Link.between(*self.link.ends, self.link.axes, (shape, candidate_shape(self.pair, shape)))
+
+    def values(self, seed: Sequence[int], index: int) -> tuple[Array, Array]:
+        link = self.link
+        if self.recipe:
+            drawn = self.recipe.draw(np.random.default_rng(seed), self.shape, index)
+            # Both sides get values that both can hold, so that the inputs add no error.
+            stored = link.shared(np.asarray(link.reference.encoding.store(drawn), order="C"))
+            return stored, link.to_candidate(stored)
+        assert self.supplier
+        given = self.supplier.read(index if len(self.supplier) > 1 else 0)
+        link = self.link_for(reference_shape(given, self.pair))
+        values = np.asarray(given.values, order="C")
+        laid_out = (values, link.lay_out(values)) if given.position == REFERENCE else (link.lay_back(values), values)
+        stored_values = []
+        for end, array in zip(link.ends, laid_out, strict=True):
+            if given.encoding == end.encoding:
+                stored_values.append(array)
+                continue
+            real = given.encoding.real(array) if given.encoding else array
+            stored_values.append(end.encoding.store(real))
+            if end.encoding.is_exact and not given.how and not np.array_equal(stored_values[-1], real):
+                raise InputError(
+                    f"{self.supplier.sample_name(index)} holds values that input {end.name!r}, {end.encoding}, cannot."
+                )
+        return stored_values[0], stored_values[1]
+
+    def summary(self) -> InputSummary:
+        values = str(self.recipe)
+        if self.supplier:
+            first = self.supplier.read(0)
+            stored_as = dtype(first.values.dtype)
+            converted = f"converted from {stored_as}" if first.encoding is None and not first.how else ""
+            values = "; ".join(filter(None, (f"from {self.supplier.label}", first.how, converted)))
+        names = [None if self.pair.only == 1 - position else name for position, name in enumerate(self.link.names)]
+        return InputSummary(
+            names[0], names[1], self.pair.reference.dtype.name, self.shape, values, self.link.describe()
+        )
+
+
+@dataclass(frozen=True)
+class Dataset:
+    feeds: tuple[Feed, ...]
+    count: int
+    seed: int
+
+    @property
+    def is_generated(self) -> bool:
+        return any(feed.recipe for feed in self.feeds)
+
+    @property
+    def elements(self) -> int:
+        """In one sample."""
+        return sum(math.prod(feed.shape) for feed in self.feeds)
+
+    @property
+    def usual_count(self) -> int:
+        return min(max(USUAL_SAMPLES, _ENOUGH_VALUES // max(self.elements, 1)), _MOST_DEFAULT_SAMPLES)
+
+    def name(self, index: int) -> str:
+        named = (feed.supplier for feed in self.feeds if feed.supplier and len(feed.supplier) >= self.count)
+        supplier = next(named, None)
+        return supplier.sample_name(index) if supplier else f"sample {index}"
+
+    def sample(self, index: int) -> Sample:
+        feeds: tuple[Values, Values] = ({}, {})
+        for place, feed in enumerate(self.feeds):
+            values = feed.values((self.seed, index, place), index)
+            for position in (REFERENCE, CANDIDATE) if feed.pair.only is None else (feed.pair.only,):
+                feeds[position][feed.link.names[position]] = values[position]
+        return Sample(index, self.count, self.name(index), feeds)
+
+
+def slots_for(graphs: tuple[Graph, Graph], pairs: Sequence[InputPair], feeding: Feeding) -> list[Slot]:
+    slots = []
+    for pair in pairs:
+        owners = graphs if pair.only is None else (graphs[pair.only],) * 2
+        described = list(zip(owners, (pair.reference, pair.candidate), strict=True))
+        ours, theirs = (End.of(graph, spec.name) for graph, spec in described)
+        link = Link.between(ours, theirs, pair.axes)
+        spellings = [name for graph, spec in described for name in (graph.public_names.get(spec.name), spec.name)]
+        names = tuple(dict.fromkeys(name for name in spellings if name is not None))
+        # A range without a name is not meant for token ids and masks.
+        general = feeding.ranges.get(None) if not link.coarser.is_exact or len(pairs) == 1 else None
+        slots.append(Slot(pair, link, names, next((feeding.ranges[n] for n in names if n in feeding.ranges), general)))
+    known = [name for slot in slots for name in slot.names]
+    for name in feeding.ranges:
+        if name is not None and name not in known:
+            raise InputError(f"--range: there is no input {name!r}; expected one of {known}.{suggest(name, known)}")
+    if None in feeding.ranges and not any(slot.requested_range for slot in slots):
+        raise InputError(
+            f"--range applies to no input; name one, as in --range {known[0] if known else 'NAME'}=LOW:HIGH."
+        )
+    return slots
+
+
+def suppliers_for(slots: Sequence[Slot], feeding: Feeding, *, splits_batches: bool) -> Mapping[int, Supplier]:
+    """A batch counts as separate samples only if every input can do with a batch of one."""
+    leading = [slot.pair.reference.shape[0] for slot in slots if slot.pair.reference.shape]
+    can_split = all(dim == 1 or not isinstance(dim, int) for dim in leading)
+    is_pinned = any(name == "batch" or name in leading for name in feeding.dims)
+    return gather(feeding.data, slots, splits_batches=splits_batches and can_split and not is_pinned)
+
+
+def build_dataset(
+    graphs: tuple[Graph, Graph],
+    slots: Sequence[Slot],
+    suppliers: Mapping[int, Supplier],
+    feeding: Feeding,
+    sizes: Sizes,
+    *,
+    positive: bool,
+) -> Dataset:
+    for supplier in suppliers.values():
+        if not len(supplier):
+            raise InputError(f"{supplier.label} holds no samples, so nothing would be compared.")
+    pairs = [slot.pair for slot in slots]
+    given = {place: reference_shape(supplier.read(0), pairs[place]) for place, supplier in suppliers.items()}
+    shapes, kinds = resolve(pairs, given, feeding.dims, sizes)
+    both_shapes = [(shape, candidate_shape(pair, shape)) for pair, shape in zip(pairs, shapes, strict=True)]
+    by_name = [
+        {slot.link.names[side]: both[side] for slot, both in zip(slots, both_shapes, strict=True)} for side in (0, 1)
+    ]
+    feeds = []
+    for place, slot in enumerate(slots):
+        link = Link.between(*slot.link.ends, slot.pair.axes, both_shapes[place])
+        if place in suppliers:
+            feeds.append(Feed(slot.pair, link, shapes[place], supplier=suppliers[place]))
+            continue
+        if math.prod(size or 1 for size in shapes[place]) > MAX_GENERATED_ELEMENTS or len(shapes[place]) > 32:
+            raise InputError(
+                f"{graphs[0].label}: input {slot.names[0]!r} would be {format_shape(shapes[place])}, "
+                f"past the limit of {MAX_GENERATED_ELEMENTS} generated values in 32 dimensions."
+            )
+        models = list(zip(graphs, link.names, by_name, strict=True))
+        recipe = choose_recipe(
+            slot.pair,
+            link,
+            shapes[place],
+            models,
+            past=kinds["past"],
+            requested=slot.requested_range,
+            positive=positive,
+        )
+        feeds.append(Feed(slot.pair, link, shapes[place], recipe))
+
+    dataset = Dataset(tuple(feeds), 1, feeding.seed)
+    counts = {len(supplier): supplier.label for supplier in suppliers.values() if len(supplier) > 1}
+    if len(counts) > 1:
+        listed = " and ".join(f"{count} in {label}" for count, label in counts.items())
+        raise InputError(f"The inputs have different numbers of samples: {listed}.")
+    if counts:
+        return replace(dataset, count=min(*counts, feeding.samples or math.inf))  # type: ignore[arg-type]
+    return replace(dataset, count=feeding.samples or dataset.usual_count) if dataset.is_generated else dataset

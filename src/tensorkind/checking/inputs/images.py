@@ -1,0 +1,95 @@
+"""Inputs that take an image: where their axes lie, what black and white are, and how a picture is fitted to them."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkind.checking.encoding import Array
+from tensorkind.checking.inputs.shapes import InputPair
+from tensorkind.checking.links import Link, Shape
+from tensorkind.checking.settings import Range
+from tensorkind.dtypes import Dim, ImageInfo
+from tensorkind.errors import InputError
+
+_CHANNEL_COUNTS = {1: "L", 3: "RGB", 4: "RGBA"}
+_SMALLEST_SIDE = 16
+Levels = tuple[tuple[float, ...], tuple[float, ...], str]  # black, white, and where they come from
+
+
+@dataclass(frozen=True)
+class ImageLayout:
+    channels_first: bool
+
+    def as_nhwc(self, shape: Shape) -> Shape:
+        batch, (first, second, third) = math.prod(shape[:-3]), shape[-3:]
+        return (batch, second, third, first) if self.channels_first else (batch, first, second, third)
+
+    def place(self, pixels: Array, black: tuple[float, ...], white: tuple[float, ...], full: int = 1) -> Array:
+        """From NHWC in 0 to `full`, to the input's levels and axis order."""
+        low, high = (np.resize(levels, pixels.shape[-1]) for levels in (black, white))
+        scaled = pixels * ((high - low) / full).astype(np.float32) + low.astype(np.float32)
+        return np.ascontiguousarray(scaled.transpose(0, 3, 1, 2) if self.channels_first else scaled)
+
+
+def _image_info(pair: InputPair) -> ImageInfo:
+    return pair.reference.image or pair.candidate.image or ImageInfo()
+
+
+def _layout(dims: tuple[Dim, ...]) -> ImageLayout | None:
+    if len(dims) not in (3, 4):
+        return None
+    first, last = dims[-3], dims[-1]
+    if last in _CHANNEL_COUNTS and (first not in _CHANNEL_COUNTS or (first == 1 and last == 3)):
+        return ImageLayout(channels_first=False)
+    return ImageLayout(channels_first=True) if first in _CHANNEL_COUNTS or not isinstance(first, int) else None
+
+
+def image_layout(pair: InputPair, shape: Shape) -> ImageLayout | None:
+    """For an input that is marked as an image, or is shaped like one."""
+    layout = _layout(shape)
+    if layout is None or pair.reference.image or pair.candidate.image:
+        return layout
+    _, height, width, channels = layout.as_nhwc(shape)
+    is_large = min(height, width) >= _SMALLEST_SIDE
+    # A single channel that is far from square is more likely a spectrogram.
+    return layout if is_large and (channels > 1 or (len(shape) == 4 and 0.5 < height / width < 2)) else None
+
+
+def pixel_levels(pair: InputPair, link: Link) -> Levels | None:
+    info, (low, high) = _image_info(pair), link.limits
+    if exact := [end.encoding.dtype for end in (link.reference, link.candidate) if end.encoding.is_exact]:
+        darkest = float(exact[0].min if exact[0].bits == 8 else 0)
+        return (darkest,), (darkest + 255,), ""
+    if info.black and info.white:
+        return info.black, info.white, " (the model's image metadata)"
+    return ((low,), (high,), " (the calibrated range)") if math.isfinite(low) else None
+
+
+def fit_picture(pixels: Array, pair: InputPair, link: Link, requested: Range | None, file: str) -> tuple[Array, str]:
+    """Real values in the reference's layout, and how they were made."""
+    from PIL import Image
+
+    dims = tuple(next((dim for dim in both if isinstance(dim, int)), None) for both in pair.dims() or ())
+    is_plane = len(dims) == 2 and min(dim or _SMALLEST_SIDE for dim in dims) > 1
+    padded = (1, *dims) if is_plane else dims
+    layout = _layout(padded)
+    if layout is None:
+        raise InputError(
+            f"{file} is an image, but input {pair.reference.name!r} is {pair.reference}, which is not one."
+        )
+    batch, height, width, channels = layout.as_nhwc(tuple(dim or 0 for dim in padded))
+    order = _image_info(pair).channels or ("gray" if channels == 1 else "rgb")
+    picture = Image.fromarray(pixels if pixels.dtype == np.uint8 else (pixels >> 8).astype(np.uint8))
+    picture = picture.convert(_CHANNEL_COUNTS[channels or 3])
+    size = (width or picture.width, height or picture.height)
+    steps = [] if size == picture.size else [f"resized to {size[0]}x{size[1]} (bilinear)"]
+    values = np.asarray(picture.resize(size, Image.Resampling.BILINEAR)).reshape(1, size[1], size[0], -1)
+    if order == "bgr":
+        values = values[..., [2, 1, 0, 3][: values.shape[-1]]]
+    chosen: Levels | None = ((requested[0],), (requested[1],), "") if requested else pixel_levels(pair, link)
+    black, white, reason = chosen or ((0.0,), (1.0,), " (--range changes that)")
+    placed = layout.place(values.repeat(batch or 1, 0), black, white, 255)
+    steps += [order.upper(), "NCHW" if layout.channels_first else "NHWC"]
+    steps.append(f"scaled to {min(black):.4g} to {max(white):.4g}{reason}")
+    return placed.reshape(placed.shape[-len(dims) :]), ", ".join(steps)

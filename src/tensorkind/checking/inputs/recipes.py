@@ -1,0 +1,232 @@
+"""Seeded values that make an input's faults show. Zeros, or noise of any size, would hide them."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from tensorkind.checking.encoding import Array
+from tensorkind.checking.inputs.images import ImageLayout, image_layout, pixel_levels
+from tensorkind.checking.inputs.shapes import InputPair
+from tensorkind.checking.links import Link, Shape
+from tensorkind.checking.settings import Range
+from tensorkind.dtypes import Kind
+from tensorkind.errors import InputError
+from tensorkind.graphs.view import Graph, Role
+
+# Inner ranges are calibrated on real data, which noise overshoots. Successive samples use these shares of the range.
+_STRENGTHS = (0.5, 1.0, 0.25, 0.125)
+_WORDS = ("tensor", "Kind", "", "two words", "naïve", "数値", "42", "the quick brown fox", "a", "Zebra")
+_DEEPEST_INDEX_PATH = 200
+
+
+class Recipe(Protocol):
+    def draw(self, random: np.random.Generator, shape: Shape, sample: int) -> Array:
+        """Real values. `str` says what they are."""
+
+
+@dataclass(frozen=True)
+class Uniform:
+    low: float
+    high: float
+    integers: bool = False
+
+    def draw(self, random: np.random.Generator, shape: Shape, sample: int) -> Array:
+        if self.integers:
+            return np.asarray(random.integers(math.ceil(self.low), math.floor(self.high), shape, endpoint=True))
+        return np.asarray(random.uniform(self.low, self.high, shape))
+
+    def __str__(self) -> str:
+        return f"uniform in {self.low:.4g} to {self.high:.4g}"
+
+
+@dataclass(frozen=True)
+class Normal:
+    def draw(self, random: np.random.Generator, shape: Shape, sample: int) -> Array:
+        return np.asarray(random.standard_normal(shape, np.float32))
+
+    def __str__(self) -> str:
+        return "standard normal"
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    low: float
+    high: float
+
+    def draw(self, random: np.random.Generator, shape: Shape, sample: int) -> Array:
+        strength = _STRENGTHS[sample % len(_STRENGTHS)]
+        reach = min(-self.low, self.high)
+        if reach <= (self.high - self.low) / 50:  # one-sided data, such as a spectrum
+            return np.asarray(random.uniform(self.low, self.high, shape) * strength**0.5)
+        spread = math.sqrt(-self.low * self.high) / 8 * strength
+        return np.asarray(np.clip(random.standard_normal(shape, np.float32) * spread, self.low, self.high))
+
+    def __str__(self) -> str:
+        return f"noise of several strengths within the calibrated range, {self.low:.4g} to {self.high:.4g}"
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Detail at every scale, as photographs have."""
+
+    layout: ImageLayout
+    black: tuple[float, ...]
+    white: tuple[float, ...]
+    reason: str
+
+    def draw(self, random: np.random.Generator, shape: Shape, sample: int) -> Array:
+        batch, height, width, channels = self.layout.as_nhwc(shape)
+        field = np.zeros((batch, 1, 1, channels), np.float32)
+        octaves = max(height, width, 2).bit_length()
+        for octave in reversed(range(octaves)):
+            rows, columns = -(-height >> octave), -(-width >> octave)
+            field = field.repeat(2, 1).repeat(2, 2)[:, :rows, :columns]
+            # Coarse detail is stronger than fine.
+            field += (random.random(field.shape, np.float32) - 0.5) * min(1.0, 0.3 * 1.5**octave)
+        contrast = _STRENGTHS[sample % len(_STRENGTHS)] ** 0.5 / math.sqrt(octaves)
+        return self.layout.place(np.clip(0.5 + field * contrast, 0, 1), self.black, self.white).reshape(shape)
+
+    def __str__(self) -> str:
+        return f"synthetic images in {min(self.black):.4g} to {max(self.white):.4g}{self.reason}"
+
+
+@dataclass(frozen=True)
+class Indices:
+    """One from each stretch of the table, so that no long run of its rows goes untested."""
+
+    rows: int
+
+    def draw(self, random: np.random.Generator, shape: Shape, sample: int) -> Array:
+        count = math.prod(shape)
+        # Successive samples take interleaved parts of each stretch.
+        within = (sample % 4 + random.random(count)) / 4 if count * 4 <= self.rows else random.random(count)
+        ids = ((np.arange(count) + within) * self.rows / max(count, 1)).astype(np.int64)
+        if count > 1 and sample == 0:
+            ids[0], ids[-1] = 0, self.rows - 1
+        return random.permutation(ids).reshape(shape)
+
+    def __str__(self) -> str:
+        return f"indices across a table of {self.rows} rows"
+
+
+@dataclass(frozen=True)
+class Positions:
+    start: int
+
+    def draw(self, random: np.random.Generator, shape: Shape, sample: int) -> Array:
+        return np.broadcast_to(self.start + np.arange(shape[-1]), shape).copy()
+
+    def __str__(self) -> str:
+        return f"positions from {self.start}"
+
+
+@dataclass(frozen=True)
+class Mask:
+    def draw(self, random: np.random.Generator, shape: Shape, sample: int) -> Array:
+        length = shape[-1]
+        kept = random.integers((length + 1) // 2, max(length, 2), (*shape[:-1], 1))
+        if sample % 2 and kept.size:
+            kept.flat[0] = length
+        return (np.arange(length) < kept).astype(np.int64)
+
+    def __str__(self) -> str:
+        return "a mask with padding"
+
+
+@dataclass(frozen=True)
+class OneOf:
+    options: tuple[int, ...] | tuple[str, ...]
+    description: str
+
+    def draw(self, random: np.random.Generator, shape: Shape, sample: int) -> Array:
+        options = np.array(self.options, object if isinstance(self.options[0], str) else np.int64)
+        picks = (random.permutation(math.prod(shape)) + sample) % len(options)
+        return options[picks].reshape(shape)
+
+    def __str__(self) -> str:
+        return self.description
+
+
+def choose_recipe(
+    pair: InputPair,
+    link: Link,
+    shape: Shape,
+    graphs: Sequence[tuple[Graph, str, Mapping[str, Shape]]],
+    *,
+    past: int,
+    requested: Range | None,
+    positive: bool,
+) -> Recipe:
+    """`graphs` holds each model with its name for the input and its inputs' shapes. `positive` keeps noise above 0."""
+    spec, name = pair.reference, pair.reference.name
+    if spec.container:
+        raise InputError(f"Input {name!r} is a {spec.container}, which cannot be generated or read from a file.")
+    if spec.dtype.kind is Kind.STRING:
+        return OneOf(_WORDS, "assorted words")
+    words = f"{name} {pair.candidate.name}".lower()
+    exact = [end.encoding.dtype for end in (link.reference, link.candidate) if end.encoding.is_exact]
+    layout = image_layout(pair, shape)
+    if requested:
+        if exact and not (
+            max(t.min for t in exact)
+            <= math.ceil(requested[0])
+            <= math.floor(requested[1])
+            <= min(t.max for t in exact)
+        ):
+            raise InputError(
+                f"Input {name!r} is {exact[0]}, which does not fit the range {requested[0]:g}:{requested[1]:g}."
+            )
+        return Uniform(*requested, integers=bool(exact))
+    rows = [found for graph, known_as, shapes in graphs if (found := _table_rows(graph, known_as, shapes))]
+    if shape and "mask" in words and not link.coarser.quantization:
+        return Mask()
+    if shape and exact and re.search("position|pos_id", words):
+        return Positions(past)
+    if rows:
+        return Indices(min(*rows, *(int(t.max) + 1 for t in exact), 2**62))
+    if layout and all(t.bits == 8 and t.is_integer for t in exact):
+        black, white, reason = pixel_levels(pair, link) or ((0.0 if positive else -1.0,), (1.0,), "")
+        return Picture(layout, black, white, reason)
+    if math.isfinite(link.limits[0]):
+        return Calibrated(*link.limits)
+    if not exact:
+        return Uniform(0.05, 1.0) if positive else Normal()
+    if any(t.kind is Kind.BOOL for t in exact):
+        return OneOf((0, 1), "true and false")
+    tested = [value for graph, known_as, _ in graphs for value in graph.tested_values(known_as)]
+    if tested and math.prod(shape) == 1:
+        return OneOf((tested[0],), f"{tested[0]}, which the model tests for")
+    narrowest = min(exact, key=lambda t: t.bits)
+    if narrowest.bits <= 16:
+        return Uniform(max(t.min for t in exact), min(t.max for t in exact), integers=True)
+    if len(shape) > 1 and any(_table_rows(graph, other, shapes) for graph, _, shapes in graphs for other in shapes):
+        return Mask()  # what else accompanies token ids
+    # Few integers are likely sizes or lengths, and none may be 0 in case it divides.
+    return Uniform(1, 8 if math.prod(shape) <= 8 else 100, integers=True)
+
+
+def _table_rows(graph: Graph, name: str, input_shapes: Mapping[str, Shape]) -> int | None:
+    """The rows of the smallest table that an input indexes, directly or after being moved about."""
+    found, pending, seen = [], [name], {name}
+    while pending and len(seen) < _DEEPEST_INDEX_PATH:
+        tensor = pending.pop()
+        for operator in graph.consumers.get(tensor, []):
+            if operator.role is Role.LOOKUP and operator.inputs[1:2] == (tensor,):
+                found.append(_extent(graph, operator.inputs[0], operator.lookup_axis, input_shapes))
+            elif operator.role in (Role.LAYOUT, Role.CONVERT, Role.PAD, Role.SELECT, Role.LOOKUP):
+                fresh = [output for output in operator.outputs if output not in seen]
+                seen.update(fresh)
+                pending += fresh
+    return min(filter(None, found), default=None)
+
+
+def _extent(graph: Graph, table: str, axis: int, input_shapes: Mapping[str, Shape]) -> int | None:
+    while table not in graph.constants and table in graph.producers and graph.producers[table].role is Role.CONVERT:
+        table = graph.producers[table].inputs[0]
+    shape = input_shapes.get(table) or (graph.specs[table].shape if table in graph.specs else None)
+    size = shape[axis] if shape and -len(shape) <= axis < len(shape) else None
+    return size if isinstance(size, int) else None

@@ -1,0 +1,288 @@
+"""Inputs that the user supplies: arrays, tensor files, images, and folders of any of them."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from tensorkind.checking.encoding import Array, Encoding
+from tensorkind.checking.inputs.images import fit_picture
+from tensorkind.checking.inputs.shapes import InputPair, dimension_kind, fit
+from tensorkind.checking.links import Link, Shape, channel_moves, reordered, squeezed
+from tensorkind.checking.settings import Data, Range
+from tensorkind.dtypes import Kind, Quantization, TensorSpec, dtype, format_shape
+from tensorkind.errors import FileError, InputError, suggest
+from tensorkind.files.locate import locate
+from tensorkind.files.store import is_tensor_file, load
+from tensorkind.numerics.arrays import as_array
+from tensorkind.numerics.quantize import dequantize
+from tensorkind.numerics.quantized import Quantized
+
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg")
+_RAW_SUFFIXES = (".bin", ".raw")
+
+
+def split_value(value: Array | Quantized) -> tuple[Array, Quantization | None]:
+    if not isinstance(value, Quantized):
+        return np.asarray(value, value.dtype.newbyteorder("=")), None
+    return (dequantize(value), None) if value.scheme else (value.values, value.quantization)
+
+
+def load_flat(path: Path, spec: TensorSpec) -> Array:
+    """A raw or text file in the tensor's type. Text for a quantised tensor may hold real numbers instead."""
+    try:
+        (value,) = load(path, dtype=spec.dtype).values()
+    except FileError:
+        if spec.quantization is None or path.suffix.lower() in _RAW_SUFFIXES:
+            raise
+        (value,) = load(path, dtype="float32").values()
+    return split_value(value)[0]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An input that can be supplied."""
+
+    pair: InputPair
+    link: Link
+    names: tuple[str, ...]  # on either side
+    requested_range: Range | None
+
+
+@dataclass(frozen=True)
+class Given:
+    """One sample of one input, as the side at `position` lays it out."""
+
+    values: Array
+    encoding: Encoding | None  # None for real values
+    position: int
+    how: str = ""
+
+
+@dataclass(frozen=True)
+class Supply:
+    """One tensor of a file, or an array, that holds one sample or a leading axis of them."""
+
+    slot: Slot
+    label: str
+    origin: Path | Array
+    key: str = ""
+    splits_batches: bool = False
+
+    def __getstate__(self) -> dict[str, object]:
+        """A cluster's worker reads the file itself."""
+        return {name: value for name, value in vars(self).items() if name != "_fitted"}
+
+    @cached_property
+    def _fitted(self) -> Given:
+        """With a leading axis of samples."""
+        slot, quantization, how = self.slot, None, ""
+        is_flat = False
+        if isinstance(self.origin, Path):
+            file = load(self.origin)
+            is_flat = file.untyped
+            values, quantization = (
+                (load_flat(self.origin, slot.pair.reference), None) if is_flat else split_value(file[self.key])
+            )
+            if self.origin.suffix.lower() in _IMAGE_SUFFIXES:
+                values, how = fit_picture(values, slot.pair, slot.link, slot.requested_range, self.label)
+                return Given(values[np.newaxis], None, 0, how)
+        else:
+            values = self.origin
+        arranged = _arrange(values, slot.pair, is_flat=is_flat, splits_batches=self.splits_batches)
+        if arranged is None:
+            raise InputError(
+                f"{self.label} holds {format_shape(values.shape)}, which does not fit input {slot.names[0]!r}, "
+                f"{slot.pair.reference}, with or without a leading axis of samples."
+            )
+        element = dtype(values.dtype)
+        if (element.kind is Kind.STRING) != (slot.pair.reference.dtype.kind is Kind.STRING):
+            raise InputError(f"{self.label} holds {element}, but input {slot.names[0]!r} is {slot.pair.reference}.")
+        # Integers of a quantised input's own type are its stored values.
+        own = next((end.encoding for end in slot.link.ends if end.encoding.dtype == element), None)
+        return replace(arranged, encoding=Encoding(element, quantization) if quantization else own)
+
+    def __len__(self) -> int:
+        return len(self._fitted.values)
+
+    def read(self, index: int) -> Given:
+        return replace(self._fitted, values=self._fitted.values[index, ...])
+
+    def sample_name(self, index: int) -> str:
+        return f"{self.label}[{index}]" if len(self) > 1 else self.label
+
+
+@dataclass(frozen=True)
+class FolderSupply:
+    """A file, or a folder of files, for each sample."""
+
+    slot: Slot
+    label: str
+    paths: Sequence[Path]
+    key: str | None  # None where each file holds just this input
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def read(self, index: int) -> Given:
+        path = self.paths[index]
+        supply = Supply(self.slot, str(path), path, next(iter(load(path)), "") if self.key is None else self.key)
+        if len(supply) != 1:
+            raise InputError(f"{path} holds {len(supply)} samples; in a folder, each file is one.")
+        return supply.read(0)
+
+    def sample_name(self, index: int) -> str:
+        return self.paths[index].name
+
+
+def _arrange(values: Array, pair: InputPair, *, is_flat: bool, splits_batches: bool) -> Given | None:
+    """Finds the side whose input the values are shaped for, and their axis of samples."""
+    sides = list(enumerate((pair.reference, pair.candidate)))
+    if not is_flat:
+        for position, spec in sides:
+            has_batch = spec.shape and len(spec.shape) > 1 and dimension_kind(spec.shape, 0, spec.shape[0]) == "batch"
+            is_batch = has_batch and values.ndim > 1 and spec.accepts_shape((1, *values.shape[1:]))
+            if spec.accepts_shape(values.shape) and not (is_batch and splits_batches):
+                return Given(values[np.newaxis], None, position)
+            if is_batch:
+                return Given(values[:, np.newaxis], None, position)
+            if values.ndim and spec.accepts_shape(values.shape[1:]):
+                return Given(values, None, position)
+    spec = pair.reference
+    if pair.candidate.static_shape is not None and spec.static_shape is None:
+        spec = replace(
+            spec, shape=tuple(next((d for d in both if isinstance(d, int)), None) for both in pair.dims() or ())
+        )
+    one: Shape = tuple(dim if isinstance(dim, int) else 1 for dim in spec.shape or ())
+    is_flat = is_flat or values.ndim <= 1
+    if (
+        is_flat
+        and spec.shape
+        and len(spec.shape) == values.ndim > 1
+        and spec.accepts_shape(values.shape)
+        and not splits_batches
+    ):
+        return Given(values[np.newaxis], None, 0)
+    if is_flat:
+        grows = any(not isinstance(dim, int) for dim in (spec.shape or (None,))[len(one) > 1 :])
+        shape = fit(spec, (values.size,)) if grows or not splits_batches else None
+        if (
+            shape is None
+            and math.prod(one)
+            and values.size
+            and values.size % math.prod(one) == 0
+            and (values.size == math.prod(one) or values.ndim > 1 or spec.size is None)
+        ):
+            shape = one
+        return None if shape is None else Given(values.reshape(-1, *shape), None, 0)
+    # Only axes of size 1 differ, or the channels are at the other end.
+    for axes in (None, *channel_moves(len(one))):
+        stored_as = reordered(one, axes)
+        if squeezed(stored_as) in (squeezed(values.shape), squeezed(values.shape[1:])):
+            stacked = values.reshape(-1, *stored_as)
+            if axes is None:
+                return Given(stacked, None, 0)
+            return Given(stacked.transpose(0, *(np.argsort(axes) + 1)), None, 0, "channels moved to the input's layout")
+    fitted = (1, *values.shape)
+    return Given(values.reshape(1, *fitted), None, 0) if spec.accepts_shape(fitted) else None
+
+
+def _natural(path: Path) -> list[str | int]:
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", path.name))]
+
+
+def _samples_in(folder: Path) -> list[Path]:
+    """Empty for a test_data_set folder, which is one sample. Class folders of images are searched too."""
+    if any(re.fullmatch(r"input_\d+\.pb", entry.name) for entry in folder.iterdir()):
+        return []
+    entries = sorted((entry for entry in folder.iterdir() if not entry.name.startswith(".")), key=_natural)
+    found = [
+        path
+        for entry in entries
+        if is_tensor_file(entry)
+        for path in (entry.is_dir() and _samples_in(entry)) or [entry]
+    ]
+    pictures = [path for path in found if path.suffix.lower() in _IMAGE_SUFFIXES]
+    if not found:
+        raise InputError(f"{folder} holds no tensor files or images.")
+    return pictures or found  # label lists often lie beside images
+
+
+def gather(
+    data: Sequence[tuple[str | None, Data]], slots: Sequence[Slot], *, splits_batches: bool
+) -> dict[int, Supply | FolderSupply]:
+    """The supply of each input that has one, by position. Named data is placed first."""
+    supplies: dict[int, Supply | FolderSupply] = {}
+    for name, item in sorted(data, key=lambda entry: entry[0] is None):
+        open_slots = {place: slot for place, slot in enumerate(slots) if place not in supplies}
+        if name is not None:
+            known = [each for slot in slots for each in slot.names]
+            if name not in known:
+                raise InputError(f"There is no input {name!r}; expected one of {known}.{suggest(name, known)}")
+            open_slots = {place: slot for place, slot in open_slots.items() if name in slot.names}
+        if not open_slots:
+            raise InputError(
+                f"Input {name!r} is supplied twice." if name else "More inputs are supplied than the model has."
+            )
+        if not isinstance(item, str | os.PathLike):
+            place, slot = next(iter(open_slots.items()))
+            stored = split_value(item)[0] if isinstance(item, Quantized) else as_array(item)
+            supplies[place] = Supply(slot, f"the array for {slot.names[0]!r}", stored, "", splits_batches)
+            continue
+        path, label = locate(item), os.fspath(item)
+        samples = _samples_in(path) if path.is_dir() else []
+        first = samples[0] if samples else path
+
+        def supply(slot: Slot, key: str, path: Path = first, label: str = label) -> Supply:
+            return Supply(slot, f"{label}" if len(keys) == 1 else f"{label}:{key}", path, key, splits_batches)  # noqa: B023
+
+        file = load(first)
+        keys = [key for key, spec in file.specs.items() if spec.description != "output"]
+        for place, key in _assign(keys, open_slots, supply, label).items():
+            in_folder = FolderSupply(slots[place], label, samples, key if len(file) > 1 else None)
+            supplies[place] = in_folder if samples else supply(slots[place], key)
+    return supplies
+
+
+def _assign(
+    keys: Sequence[str], slots: dict[int, Slot], supply: Callable[[Slot, str], Supply], label: str
+) -> dict[int, str]:
+    """Which of a file's tensors goes to which input: by name, else by shape, else in order."""
+    assigned = {place: key for place, slot in slots.items() for key in keys if key in slot.names}
+    if len(slots) == len(keys) == 1:
+        return dict.fromkeys(slots, keys[0])
+
+    def fits(slot: Slot, key: str) -> bool:
+        try:
+            return len(supply(slot, key)) > 0
+        except InputError:
+            return False
+
+    rest = {place: slot for place, slot in slots.items() if place not in assigned}
+    unused = [key for key in keys if key not in assigned.values()]
+    is_positional = len(unused) == len(rest) and all(re.fullmatch(r"(arr|input)?_?\d*", key) for key in unused)
+    if is_positional and all(map(fits, rest.values(), unused)):
+        return assigned | dict(zip(rest, unused, strict=True))
+    matches = [(place, key) for place, slot in rest.items() for key in unused if fits(slot, key)]
+    is_unambiguous = len(matches) == len(dict(matches)) == len({key for _, key in matches})
+    if not is_unambiguous or not (assigned or matches):
+        inputs = ", ".join(f"{slot.names[0]!r} {slot.pair.reference}" for slot in rest.values())
+        raise InputError(
+            f"Cannot tell which tensor of {label} ({', '.join(map(repr, unused[:8]))}) feeds which input ({inputs}). "
+            "Name the tensors after the inputs, or pass --input NAME=FILE."
+        )
+    return assigned | dict(matches)
+
+
+def reference_shape(given: Given, pair: InputPair) -> Shape:
+    shape = given.values.shape
+    if given.position == 0:
+        return shape
+    if pair.reference.shape is None or len(pair.reference.shape) == len(shape):
+        return shape if pair.axes is None else tuple(shape[place] for place in np.argsort(pair.axes))
+    return fit(pair.reference, shape) or shape

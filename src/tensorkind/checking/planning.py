@@ -1,0 +1,163 @@
+"""Finds inputs that both sides accept, and the pairing under which they agree best."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tensorkind.checking.inputs.dataset import Dataset, Supplier, build_dataset, slots_for, suppliers_for
+from tensorkind.checking.inputs.shapes import InputPair, attempts
+from tensorkind.checking.inputs.supplied import Given, Slot
+from tensorkind.checking.interface import Overrides, input_pairings, pair_outputs
+from tensorkind.checking.links import Link
+from tensorkind.checking.recorded import RecordedSide
+from tensorkind.checking.settings import Feeding
+from tensorkind.checking.sides import Side, Values, both
+from tensorkind.dtypes import dtype, format_shape
+from tensorkind.errors import InputError, ModelError, WorkerDiedError
+
+_CONVINCING_DB, _CLEARLY_BETTER_DB = 60.0, 6.0
+_PROBE_ELEMENTS = 1 << 12
+_FLAGS = "Set sizes with --dim NAME=N, values with --range NAME=LOW:HIGH, or supply an input with --input NAME=FILE."
+
+
+@dataclass(frozen=True)
+class Plan:
+    dataset: Dataset
+    outputs: tuple[Link, ...]
+    missing: tuple[str, ...]  # the reference's outputs that the candidate lacks
+    first_results: Sequence[tuple[Values, Values]]
+    agreement_db: float
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _RecordedInput:
+    side: RecordedSide
+    slot: Slot
+
+    @property
+    def label(self) -> str:
+        return self.side.graph.label
+
+    def __len__(self) -> int:
+        return self.side.sample_count or 1
+
+    def read(self, index: int) -> Given:
+        end = self.slot.link.ends[self.side.position]
+        return Given(self.side.value(end.name, index, len(self)), end.encoding, self.side.position)
+
+    def sample_name(self, index: int) -> str:
+        return f"sample {index}"
+
+
+def make_plan(sides: tuple[Side, Side], feeding: Feeding, pairs: Mapping[str, str]) -> Plan:
+    graphs = sides[0].graph, sides[1].graph
+    overrides = Overrides(pairs, *graphs)
+    best, failures = None, []
+    for pairing in input_pairings(*graphs, overrides, {name for name, _ in feeding.data if name}):
+        try:
+            plan = _plan_for(sides, pairing, feeding, overrides)
+        except WorkerDiedError:
+            raise
+        except ModelError as error:
+            failures.append(error)
+            continue
+        if best is None or plan.agreement_db > max(best.agreement_db, 0) + _CLEARLY_BETTER_DB:
+            best = plan
+        if best.agreement_db >= _CONVINCING_DB:
+            break
+    if best is None:
+        raise failures[0]
+    return best
+
+
+def _plan_for(sides: tuple[Side, Side], pairing: Sequence[InputPair], feeding: Feeding, overrides: Overrides) -> Plan:
+    graphs = sides[0].graph, sides[1].graph
+    slots = slots_for(graphs, pairing, feeding)
+    recording = next((side for side in sides if isinstance(side, RecordedSide)), None)
+    suppliers: Mapping[int, Supplier]
+    if recording and recording.sample_count:
+        if feeding.data:
+            raise InputError(f"{recording.graph.label} holds the inputs that it was recorded with; leave out --input.")
+        suppliers = {place: _RecordedInput(recording, slot) for place, slot in enumerate(slots)}
+    else:
+        suppliers = suppliers_for(slots, feeding, splits_batches=recording is None)
+    if recording and len(suppliers) < len(slots):
+        raise InputError(
+            f"{recording.graph.label} holds outputs but not the inputs that gave them. Supply those with --input."
+        )
+
+    dataset, results, notes = first_that_runs(sides, slots, suppliers, feeding)
+    if recording and recording.sample_count:
+        dataset = replace(dataset, count=min(dataset.count, recording.sample_count))
+    paired = pair_outputs(*graphs, results, overrides)
+    left_out = [name for name in results[0][0] if name not in paired]
+    missing = () if recording else tuple(name for name in left_out if overrides.partners.get(name) != "")
+    taken = {link.candidate.name for link, _ in paired.values()}
+    ignored = [name for name in left_out if name not in missing] + [name for name in results[0][1] if name not in taken]
+    if ignored:
+        notes += (f"Outputs that only one side has were not compared: {', '.join(ignored)}.",)
+    score = float(np.mean([max(agreement, 0) for _, agreement in paired.values()]))
+    return Plan(dataset, tuple(link for link, _ in paired.values()), missing, results, score, notes)
+
+
+def _datasets(
+    sides: Sequence[Side], slots: Sequence[Slot], suppliers: Mapping[int, Supplier], feeding: Feeding, positive: bool
+) -> Iterator[Dataset]:
+    seen = set()
+    for sizes in attempts():
+        dataset = build_dataset((sides[0].graph, sides[-1].graph), slots, suppliers, feeding, sizes, positive=positive)
+        if (shapes := tuple(feed.shape for feed in dataset.feeds)) not in seen:
+            seen.add(shapes)
+            yield dataset
+
+
+def first_that_runs(
+    sides: Sequence[Side],
+    slots: Sequence[Slot],
+    suppliers: Mapping[int, Supplier],
+    feeding: Feeding,
+    *,
+    positive: bool = False,
+) -> tuple[Dataset, list[tuple[Values, Values]], tuple[str, ...]]:
+    """The first choice of sizes that the reference takes, with both sides' results on its first samples.
+
+    The candidate gets no second chance: failing on what the reference accepts is a fault to report.
+    """
+    failure = None
+    for dataset in _datasets(sides, slots, suppliers, feeding, positive):
+        count = min(dataset.count, dataset.usual_count, max(1, _PROBE_ELEMENTS // max(dataset.elements, 1)))
+        samples = [dataset.sample(index) for index in range(count)]
+
+        def outcome(side: Side) -> list[Values] | ModelError:
+            try:
+                return side.outputs(samples)  # noqa: B023 - called within the iteration
+            except WorkerDiedError:
+                raise
+            except ModelError as error:
+                return error
+
+        ours, theirs = both(lambda: outcome(sides[0]), lambda: outcome(sides[-1]) if len(sides) > 1 else [])
+        fed = ", ".join(f"{feed.link.reference.name}{format_shape(feed.shape)}" for feed in dataset.feeds)
+        remedy = f" It was fed {fed}. {_FLAGS}" if dataset.is_generated else ""
+        if isinstance(ours, ModelError):
+            failure = failure or ModelError(f"{ours}{remedy}")
+            continue
+        if isinstance(theirs, ModelError):
+            raise ModelError(f"{theirs} The reference runs on the same inputs.{remedy}")
+        if dataset.is_generated and not positive and _has_nan(ours):
+            # A logarithm or a root of noise gives NaN on both sides, which would compare nothing.
+            retried = first_that_runs(sides, slots, suppliers, feeding, positive=True)
+            if not _has_nan([reference for reference, _ in retried[1]]):
+                return retried
+        notes = (f"The reference refused the first sizes tried, so it was fed {fed}.",) if failure else ()
+        return dataset, list(zip(ours, theirs or ours, strict=True)), notes
+    assert failure
+    raise failure
+
+
+def _has_nan(results: Sequence[Values]) -> bool:
+    return any(
+        dtype(value.dtype).float_format and np.isnan(value).any() for result in results for value in result.values()
+    )

@@ -1,0 +1,134 @@
+"""What a check finds."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from tensorkind.checking.encoding import Array
+from tensorkind.numerics.explain import Cause
+
+
+class Verdict(StrEnum):
+    IDENTICAL = "identical"
+    AGREE = "agree"
+    CLOSE = "close"
+    DIFFER = "differ"
+
+
+class Status(StrEnum):
+    """Of one operator, by its own error."""
+
+    EXACT = "exact"
+    ROUNDING = "rounding"
+    UNJUDGED = "unjudged"  # too little of it is paired, or it is random: the outputs decide
+    CLOSE = "close"
+    FAULT = "fault"
+
+
+@dataclass(frozen=True)
+class SideSummary:
+    model: str
+    kernels: str
+    operators: int  # those that depend on the inputs' values
+    operators_judged: int
+    tensors: int  # inner tensors that can be observed
+    tensors_paired: int
+    observer_effect: float | None  # the largest change of an output that exposing inner tensors caused
+
+
+@dataclass(frozen=True)
+class InputSummary:
+    reference: str | None
+    candidate: str | None
+    dtype: str
+    shape: tuple[int, ...]
+    values: str  # what was fed, in words
+    mapping: str  # how the candidate's input differs
+
+
+@dataclass(frozen=True)
+class OutputResult:
+    reference: str
+    candidate: str | None  # None if the candidate lacks this output
+    ok: bool
+    identical: bool
+    max_abs_error: float
+    snr_db: float
+    tolerance: str
+    mapping: str
+    worst_sample: str | None = None
+    worst_snr_db: float | None = None
+    top1_agreement: float | None = None  # for outputs shaped like a classifier's
+    causes: tuple[Cause, ...] = ()
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """An operator's worst sample."""
+
+    sample: str
+    actual: Array  # real values, in the candidate's layout
+    expected: Array
+    reference_values: dict[str, Array]  # stored values that it reads and writes, by tensor name
+    candidate_values: dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """An operator, or a group of them between paired tensors. `reference` and `candidate` name what it writes."""
+
+    op: str
+    reference: str
+    candidate: str
+    status: Status
+    max_abs_error: float  # its own error: both sides were given the same inputs
+    snr_db: float
+    explained_snr_db: float  # what rounding in the types involved would give
+    accumulated_snr_db: float  # with the errors of everything before it
+    node: str
+    operators: tuple[str, ...]
+    reference_operators: tuple[str, ...]
+    reads: tuple[str, ...]  # the candidate's paired tensors that it reads
+    shape: tuple[int, ...]
+    step: float | None  # the scale, if it is quantised
+    clipped_share: float
+    causes: tuple[Cause, ...] = ()
+    evidence: Evidence | None = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    verdict: Verdict
+    reference: SideSummary
+    candidate: SideSummary
+    samples: int
+    seed: int
+    inputs: tuple[InputSummary, ...]
+    outputs: tuple[OutputResult, ...]
+    layers: tuple[Layer, ...]  # in execution order
+    compared: int  # tensor pairs
+    notes: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict is not Verdict.DIFFER
+
+    @property
+    def faults(self) -> tuple[Layer, ...]:
+        """The operators that are plainly wrong or, if there are none, those that differ by more than rounding."""
+        return self.with_status(Status.FAULT) or self.with_status(Status.CLOSE)
+
+    @property
+    def noisiest(self) -> tuple[Layer, ...]:
+        """The healthy operators of a quantised or low-precision model, by the noise that they add."""
+        noisy = (layer for layer in self.with_status(Status.ROUNDING) if layer.snr_db < _AUDIBLE_DB)
+        return tuple(sorted(noisy, key=lambda layer: layer.snr_db))
+
+    def with_status(self, status: Status) -> tuple[Layer, ...]:
+        return tuple(layer for layer in self.layers if layer.status is status)
+
+    def __bool__(self) -> bool:
+        """So that `assert check(a, b)` cannot pass for models that differ."""
+        return self.ok
+
+
+_AUDIBLE_DB = 90

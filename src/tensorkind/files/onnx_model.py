@@ -1,0 +1,138 @@
+"""Reads an ONNX model and leaves its large weights on disk.
+
+Each large initializer becomes an external data reference into the model's own file. The graph is then small, so
+variants of it are quick to build and to load, and the weights are mapped only when something reads them.
+"""
+
+import mmap
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from tensorkind.errors import FileError
+from tensorkind.files.locate import inside
+from tensorkind.files.onnx_proto import external_range, read_tensor, schema, set_external_range
+
+_SMALLEST_WEIGHT_LEFT_ON_DISK = 1 << 16
+# Protobuf field numbers, from the model down to a weight's bytes.
+_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
+_VARINT, _LENGTH_DELIMITED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+
+
+@dataclass(frozen=True)
+class OnnxModel:
+    label: str
+    proto: schema.ModelProto
+    folder: Path | None  # what the locations in `proto` are relative to
+    data_files: tuple[Path, ...]
+
+    def values(self, tensor: schema.TensorProto) -> NDArray[Any]:
+        return read_tensor(tensor, owner=self.label, folder=self.folder)
+
+
+def read_onnx_model(source: Path | bytes, label: str | None = None) -> OnnxModel:
+    label = label or (str(source) if isinstance(source, Path) else "the ONNX model")
+    proto = schema.ModelProto()
+    left_on_disk: list[tuple[schema.TensorProto, int, int]] = []
+    try:
+        if isinstance(source, bytes):
+            proto.ParseFromString(source)
+        elif source.stat().st_size:
+            with source.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                left_on_disk = _parse_without_weights(data, proto)
+    except (DecodeError, IndexError):
+        raise FileError(f"{label}: not an ONNX model, or a truncated or damaged one.") from None
+    if not proto.graph.output:
+        raise FileError(f"{label}: not an ONNX model: it holds no graph with outputs.")
+
+    external = [(tensor, *external_range(tensor, label)) for tensor in tensors_of(proto) if tensor.data_location]
+    if isinstance(source, bytes):
+        if external:
+            raise FileError(f"{label} keeps weights in {external[0][1]!r}. Open the model by its path, not from bytes.")
+        return OnnxModel(label, proto, None, ())
+    files = {name: inside(source.parent, name, owner=label).resolve() for name in {entry[1] for entry in external}}
+    own_file = source.resolve()
+    ranges = [(tensor, files[location], offset, length) for tensor, location, offset, length in external]
+    ranges += [(tensor, own_file, offset, length) for tensor, offset, length in left_on_disk]
+    # Runtimes refuse links, of which a download cache is made, so locations name the files behind them.
+    folder = Path(os.path.commonpath([path.parent for _, path, _, _ in ranges] or [own_file.parent]))
+    for tensor, path, offset, length in ranges:
+        set_external_range(tensor, path.relative_to(folder).as_posix(), offset, length)
+    return OnnxModel(label, proto, folder, tuple(files.values()))
+
+
+def subgraphs_of(node: schema.NodeProto) -> Iterator[schema.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def tensors_of(model: schema.ModelProto) -> Iterator[schema.TensorProto]:
+    """Every tensor stored in the model, at any depth."""
+    graphs = [model.graph]
+    nodes = [node for function in model.functions for node in function.node]
+    while graphs or nodes:
+        if graphs:
+            graph = graphs.pop()
+            yield from graph.initializer
+            yield from (part for sparse in graph.sparse_initializer for part in (sparse.values, sparse.indices))
+            nodes += graph.node
+            continue
+        node = nodes.pop()
+        graphs += subgraphs_of(node)
+        for attribute in node.attribute:
+            if attribute.HasField("t"):
+                yield attribute.t
+            yield from attribute.tensors
+
+
+def _parse_without_weights(data: mmap.mmap, proto: schema.ModelProto) -> list[tuple[schema.TensorProto, int, int]]:
+    """Fills `proto`, and returns each tensor whose bytes it passed over with their offset and length."""
+    skipped = []
+    for graph_start, graph_end in _merge_around(data, 0, len(data), proto, _GRAPH):
+        for start, end in _merge_around(data, graph_start, graph_end, proto.graph, _INITIALIZER):
+            tensor = proto.graph.initializer.add()
+            skipped += [(tensor, low, high - low) for low, high in _merge_around(data, start, end, tensor, _RAW_DATA)]
+    return skipped
+
+
+def _merge_around(data: mmap.mmap, start: int, end: int, message: Any, number: int) -> Iterator[tuple[int, int]]:
+    """Merges a message's fields into it, but yields the span of each large field of the given number instead."""
+    merged_up_to = position = start
+    while position < end:
+        field_start = position
+        key, position = _varint(data, position)
+        if key & 7 == _VARINT:
+            _, position = _varint(data, position)
+        elif key & 7 == _LENGTH_DELIMITED:
+            length, body = _varint(data, position)
+            position = body + length
+            if key >> 3 == number and length >= _SMALLEST_WEIGHT_LEFT_ON_DISK and position <= end:
+                message.MergeFromString(data[merged_up_to:field_start])
+                merged_up_to = position
+                yield body, position
+        elif key & 7 in _FIXED_SIZES and key >> 3:
+            position += _FIXED_SIZES[key & 7]
+        else:
+            raise DecodeError
+        if position > end or key < 8:
+            raise DecodeError
+    message.MergeFromString(data[merged_up_to:end])
+
+
+def _varint(data: mmap.mmap, position: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        byte = data[position]
+        position += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, position
+    raise DecodeError

@@ -1,0 +1,41 @@
+"""Messages between a program and its own worker. Large arrays cross the pipe without being copied into a pickle."""
+
+import pickle
+import struct
+from typing import Any, BinaryIO
+
+import numpy as np
+
+_LENGTH = struct.Struct("<Q")
+_LARGEST_INLINE_BUFFER = 1 << 15
+
+
+def send(stream: BinaryIO, message: object) -> None:
+    buffers: list[memoryview] = []
+
+    def is_inline(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes > _LARGEST_INLINE_BUFFER:
+            buffers.append(buffer.raw())
+            return False
+        return True
+
+    body = pickle.dumps(message, protocol=5, buffer_callback=is_inline)
+    sizes = np.array([len(body), *(buffer.nbytes for buffer in buffers)], "<u8")
+    stream.write(_LENGTH.pack(len(sizes)) + sizes.tobytes())
+    for part in (memoryview(body), *buffers):
+        stream.write(part)
+    stream.flush()
+
+
+def receive(stream: BinaryIO) -> Any:
+    """Raises EOFError if the other end has gone."""
+
+    def read(size: int) -> Any:
+        part = np.empty(size, np.uint8)
+        if stream.readinto(part) != size:  # type: ignore[attr-defined]
+            raise EOFError
+        return part
+
+    (count,) = _LENGTH.unpack(read(_LENGTH.size))
+    body, *buffers = (read(size) for size in read(8 * count).view("<u8").tolist())
+    return pickle.loads(body, buffers=buffers)

@@ -1,0 +1,81 @@
+"""The worker process: it loads and runs models for its parent, which survives whatever a runtime does."""
+
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from importlib import import_module
+from typing import cast
+
+from tensorkind.errors import Error
+from tensorkind.graphs.view import Source
+from tensorkind.runtimes.protocol import Options, RuntimeModule, Session, Value
+from tensorkind.runtimes.wire import receive, send
+
+_GRACE_SECONDS = 5
+_REPLY_SECONDS = 0.25
+
+
+class Requests:
+    """What the parent may ask for."""
+
+    def __init__(self, runtime: str) -> None:
+        self._runtime = cast(RuntimeModule, import_module(f"tensorkind.runtimes.{runtime}"))
+        self._sessions: dict[int, Session] = {}
+
+    def describe(self) -> dict[str, str]:
+        return self._runtime.describe()
+
+    def load(self, key: int, source: Source, options: Options) -> tuple[str, ...]:
+        self._sessions[key] = self._runtime.load(source, options)
+        return self._sessions[key].notes
+
+    def run(self, key: int, samples: Sequence[Sequence[Value]]) -> list[list[Value]]:
+        """Stops early if they are slow, so that the timeout is one for a sample rather than for them all."""
+        results, deadline = [], time.monotonic() + _REPLY_SECONDS
+        for inputs in samples:
+            results.append(self._sessions[key].run(inputs))
+            if time.monotonic() > deadline:
+                break
+        return results
+
+    def unload(self, key: int) -> None:
+        del self._sessions[key]
+
+
+def _leave_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os.killpg(0, signal.SIGKILL)
+
+
+def main() -> None:
+    runtime, parent = sys.argv[1], int(sys.argv[2])
+    # Runtimes print. Replies get the real standard output, and everything else goes to the log.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    if os.name == "posix":
+        threading.Thread(target=_leave_with_parent, args=(parent,), daemon=True).start()
+    requests = Requests(runtime)
+    while True:
+        try:
+            method, arguments, timeout = receive(sys.stdin.buffer)
+        except EOFError:
+            return
+        # This ends a hang that holds the interpreter lock, should the parent no longer be there to end it.
+        faulthandler.dump_traceback_later(timeout + _GRACE_SECONDS, exit=True)
+        reply: tuple[object, Error | str | None]
+        try:
+            reply = (getattr(requests, method)(*arguments), None)
+        except Exception as error:
+            reply = (None, error if isinstance(error, Error) else str(error) or type(error).__name__)
+        faulthandler.cancel_dump_traceback_later()
+        send(replies, reply)
+        del reply, arguments
+
+
+if __name__ == "__main__":
+    main()
