@@ -86,7 +86,9 @@ class OnnxMutator:
             return False
         values = numpy_helper.to_array(self.stored[node.input[position]])
         node.input[position] += "'"
-        self.graph.initializer.append(numpy_helper.from_array(np.asarray(change(values), values.dtype), node.input[position]))
+        self.graph.initializer.append(
+            numpy_helper.from_array(np.asarray(change(values), values.dtype), node.input[position])
+        )
         return True
 
     @staticmethod
@@ -103,7 +105,10 @@ class OnnxMutator:
     def _plant(self, kind, node):
         operator = node.op_type
         if kind == "bias dropped" and operator in ("Conv", "Gemm", "BatchNormalization", "Add"):
-            return any(self._edit(name, np.zeros_like) for name in node.input[0 if operator == "Add" else 2 :][:2 if operator == "Add" else 1])
+            return any(
+                self._edit(name, np.zeros_like)
+                for name in node.input[0 if operator == "Add" else 2 :][: 2 if operator == "Add" else 1]
+            )
         if operator in ("Conv", "Gemm", "MatMul", "MatMulInteger"):
             spatial = (2, 3) if operator == "Conv" else None
             if self._edit(node.input[1], lambda w: _changed_weights(kind, w, spatial if w.ndim == 4 else None, 0)):
@@ -171,7 +176,9 @@ class TfliteMutator:
     def _edit(self, node, position, change):
         index = items(node.inputs)[position] if position < len(node.inputs) else -1
         # float16 weights come through a DEQUANTIZE.
-        index = next((op.inputs[0] for op in self.graph.operators if index in items(op.outputs) and len(op.inputs) == 1), index)
+        index = next(
+            (op.inputs[0] for op in self.graph.operators if index in items(op.outputs) and len(op.inputs) == 1), index
+        )
         tensor = self.graph.tensors[index]
         values = change(self.model.values(tensor)) if index >= 0 and self.model.is_constant(tensor) else None
         if values is None:
@@ -202,7 +209,15 @@ class TfliteMutator:
             if self._edit(node, 1, lambda weights: _changed_weights(kind, weights, spatial, channel)):
                 return True
         if kind == "padding shifted" and operator == "PAD":
-            return self._edit(node, 1, lambda pads: pads[:, ::-1] if (pads[:, 0] != pads[:, 1]).any() else np.stack([pads.sum(1), 0 * pads[:, 0]], 1).astype(pads.dtype))
+            return self._edit(
+                node,
+                1,
+                lambda pads: (
+                    pads[:, ::-1]
+                    if (pads[:, 0] != pads[:, 1]).any()
+                    else np.stack([pads.sum(1), 0 * pads[:, 0]], 1).astype(pads.dtype)
+                ),
+            )
         if kind == "activation dropped" and getattr(options, "fusedActivationFunction", 0):
             options.fusedActivationFunction = 0
             return True

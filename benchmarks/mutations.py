@@ -10,7 +10,6 @@ import argparse
 import random
 import sys
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,6 @@ from mutants import KINDS, mutator
 
 import tensorkind as tk
 from tensorkind.checking.check import Request, run_check
-from tensorkind.checking.encoding import Encoding
 from tensorkind.checking.links import End
 from tensorkind.graphs.view import Role
 
@@ -57,16 +55,21 @@ def changes_its_operator(path, mutant, samples):
 
 def is_named(outcome, mutant):
     """Whether the first fault is the changed operator, fused at most with its own bias, activation and layout."""
-    if not outcome.report.faults:
+    if not outcome.result.faults:
         return False
-    group = outcome.inspection.groups[outcome.report.layers.index(outcome.report.faults[0])]
-    return any(mutant.tensor in op.outputs for op in group.shown.operators) and len(group.shown.having(Role.DOT, Role.DEPTHWISE)) <= 1
+    group = outcome.inspection.groups[outcome.result.layers.index(outcome.result.faults[0])]
+    return (
+        any(mutant.tensor in op.outputs for op in group.shown.operators)
+        and len(group.shown.having(Role.DOT, Role.DEPTHWISE)) <= 1
+    )
 
 
 def trials(corpus, family, sites):
     for name in family:
         source = mutator(corpus / name)
-        samples = [list(s.feeds[0].values()) for s in run_check(Request(corpus / name, corpus / name)).inspection.samples]
+        samples = [
+            list(s.feeds[0].values()) for s in run_check(Request(corpus / name, corpus / name)).inspection.samples
+        ]
         for kind in KINDS:
             order = random.Random(f"{name} {kind}").sample(range(source.sites), source.sites)
             found = 0
@@ -103,24 +106,40 @@ def main():
         for family in (family for family in families if arguments.only in f"{group} {family[0]}"):
             for pair in ((a, b) for a in family for b in family):
                 honest += 1
-                false_alarms += not run_check(Request(corpus / pair[0], None if pair[0] == pair[1] else corpus / pair[1])).report.ok
+                false_alarms += not run_check(
+                    Request(corpus / pair[0], None if pair[0] == pair[1] else corpus / pair[1])
+                ).result.ok
             for (reference, name, mutant), outcome in map(run, trials(corpus, family, arguments.sites)):
                 is_error = isinstance(outcome, tk.Error)
                 hit = not is_error and is_named(outcome, mutant)
                 for key in ((group, mutant.kind), (group, "all")):
                     total[key] += 1
                     named[key] += hit
-                    failed[key] += not is_error and not outcome.report.ok
+                    failed[key] += not is_error and not outcome.result.ok
                 if not hit:
-                    said = outcome if is_error else [outcome.report.verdict, *(f"{f.operators} {f.snr_db:.0f} dB" for f in outcome.report.faults[:2])]
-                    print(f"missed: {mutant.kind}, {mutant.operator} {mutant.original_tensor[-24:]} in {name} against {reference}: {said}", file=sys.stderr)
+                    said = (
+                        outcome
+                        if is_error
+                        else [
+                            outcome.result.verdict,
+                            *(f"{f.operators} {f.snr_db:.0f} dB" for f in outcome.result.faults[:2]),
+                        ]
+                    )
+                    print(
+                        f"missed: {mutant.kind}, {mutant.operator} {mutant.original_tensor[-24:]} in {name} against {reference}: {said}",
+                        file=sys.stderr,
+                    )
 
     groups = [group for group in FAMILIES if total[group, "all"]]
-    print("| Fault | " + " | ".join(f"Named first, {group}" for group in groups) + " |\n|---" + "|---" * len(groups) + "|")
+    print(
+        "| Fault | " + " | ".join(f"Named first, {group}" for group in groups) + " |\n|---" + "|---" * len(groups) + "|"
+    )
     for kind in (*KINDS, "all"):
         print(f"| {kind} | " + " | ".join(f"{named[g, kind]} of {total[g, kind]}" for g in groups) + " |")
     for group in groups:
-        print(f"\n{group}: {named[group, 'all'] / total[group, 'all']:.1%} named first, {failed[group, 'all'] / total[group, 'all']:.1%} exit 1")
+        print(
+            f"\n{group}: {named[group, 'all'] / total[group, 'all']:.1%} named first, {failed[group, 'all'] / total[group, 'all']:.1%} exit 1"
+        )
     print(f"\n{false_alarms} of {honest} honest checks exit 1")
 
 

@@ -29,3 +29,6 @@ from .numerics.rescale import multiplier_and_shift as multiplier_and_shift
 from .numerics.rescale import rescale as rescale
 from .runtimes.custom_operators import CustomNode as CustomNode
 from .runtimes.custom_operators import custom_operator as custom_operator
+from .api import Report as Report
+from .api import assert_models_agree as assert_models_agree
+from .api import check as check

@@ -11,7 +11,7 @@ from tensorkind.checking.inner.search import Inspection, inspect
 from tensorkind.checking.inputs.dataset import USUAL_SAMPLES
 from tensorkind.checking.planning import Plan, make_plan
 from tensorkind.checking.recorded import RecordedSide
-from tensorkind.checking.results import Report, SideSummary, Status, Verdict
+from tensorkind.checking.results import Result, SideSummary, Status, Verdict
 from tensorkind.checking.sampling import Progress, tally_outputs
 from tensorkind.checking.settings import Feeding, Tolerance
 from tensorkind.checking.sides import ModelSide, Sample, Side, Values, both
@@ -57,7 +57,7 @@ class _ReferenceRefusedError(ModelError):
 
 @dataclass(frozen=True)
 class Outcome:
-    report: Report
+    result: Result
     sides: tuple[Side, Side]  # closed, but their graphs can still be read
     inspection: Inspection | None
 
@@ -125,13 +125,13 @@ def _check_signatures(request: Request, choices: Sequence[Choice | _Recording], 
             first, [f"Of the signatures {', '.join(g.signatures)}, only {g.signature} was checked." for g in graphs]
         )
     outcomes = [first, *(_check_signature(request, choices, key, progress) for key in others)]
-    worst = max(outcomes, key=lambda outcome: list(Verdict).index(outcome.report.verdict))
-    listed = ", ".join(f"{outcome.sides[0].graph.signature} ({outcome.report.verdict})" for outcome in outcomes)
+    worst = max(outcomes, key=lambda outcome: list(Verdict).index(outcome.result.verdict))
+    listed = ", ".join(f"{outcome.sides[0].graph.signature} ({outcome.result.verdict})" for outcome in outcomes)
     return _noted(worst, [f"Signatures checked: {listed}. Shown: {worst.sides[0].graph.signature}."])
 
 
 def _noted(outcome: Outcome, notes: Sequence[str]) -> Outcome:
-    return replace(outcome, report=replace(outcome.report, notes=(*dict.fromkeys(notes), *outcome.report.notes)))
+    return replace(outcome, result=replace(outcome.result, notes=(*dict.fromkeys(notes), *outcome.result.notes)))
 
 
 def _load_reference(side: Side) -> None:
@@ -196,7 +196,7 @@ def _check_signature(
     if any(operator.role is Role.RANDOM for side in sides for operator in side.graph.operators):
         notes.append("A model draws random numbers, so its outputs may differ from run to run.")
     reference, candidate = (_summary(side, inspection, untouched) for side in sides)
-    report = Report(
+    result = Result(
         verdict=verdict_of(outputs, layers),
         reference=reference,
         candidate=candidate,
@@ -208,7 +208,7 @@ def _check_signature(
         compared=len({link.names for link in plan.outputs} | {(layer.reference, layer.candidate) for layer in layers}),
         notes=tuple(dict.fromkeys(notes)),
     )
-    return Outcome(report, sides, inspection)
+    return Outcome(result, sides, inspection)
 
 
 def _worst_samples(plan: Plan, tally: Tally) -> list[Sample]:

@@ -96,7 +96,7 @@ class Layer:
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Result:
     verdict: Verdict
     reference: SideSummary
     candidate: SideSummary

@@ -39,10 +39,14 @@ def show_json(document: object) -> None:
     write(to_json(document) + "\n")
 
 
-def print_error(message: str) -> None:
+def print_note(message: str) -> None:
     from tensorkind.reports.text import printable
 
-    print("tensorkind: " + "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+    print(printable(message), file=sys.stderr)
+
+
+def print_error(message: str) -> None:
+    print_note(f"tensorkind: {message}")
 
 
 @contextmanager

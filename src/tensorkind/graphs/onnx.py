@@ -86,6 +86,9 @@ class OnnxGraph(Graph):
             graph.input.append(
                 own_inputs[spec.name] if keeps_type else _value_info(renamed.get(spec.name, spec.name), spec)
             )
+        if standalone:
+            specs = [self.specs[name] for name in outputs if name in self.specs]
+            declared |= {spec.name: _value_info(spec.name, spec) for spec in specs if not spec.container}
         graph.output.extend(declared.get(name, schema.ValueInfoProto(name=name)) for name in outputs)
         read = {name for operator in operators for name in operator.inputs} | set(outputs)
         graph.initializer.extend(tensor for tensor in original.graph.initializer if tensor.name in read)

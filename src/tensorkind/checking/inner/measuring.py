@@ -122,7 +122,7 @@ class Bench:
             stored = [
                 {
                     name: feeds[side][name]
-                    for name in (*sample.feeds[side], *(read.names[side] for read in own.group.reads))
+                    for name in self.sides[side].graph.upstream([link.names[side]], feeds[side])[1]
                 }
                 | {link.names[side]: results[side][link.names[side]]}
                 for side in (0, 1)

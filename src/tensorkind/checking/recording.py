@@ -1,0 +1,115 @@
+"""Runs one model and writes down its inputs, its outputs and, if asked, its inner tensors."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from tensorkind.checking.encoding import Array
+from tensorkind.checking.inputs.dataset import slots_for, suppliers_for
+from tensorkind.checking.inputs.shapes import InputPair
+from tensorkind.checking.planning import first_that_runs
+from tensorkind.checking.recorded import Manifest
+from tensorkind.checking.results import InputSummary
+from tensorkind.checking.settings import Feeding
+from tensorkind.checking.sides import REFERENCE, ModelSide, Values
+from tensorkind.dtypes import TensorSpec, dtype
+from tensorkind.errors import InputError
+from tensorkind.files import formats
+from tensorkind.files.atomic import refuse_overwrite
+from tensorkind.files.store import save
+from tensorkind.graphs.view import Graph
+from tensorkind.numerics.quantized import Quantized
+from tensorkind.runtimes.model import open as open_model
+from tensorkind.runtimes.process import DEFAULT_TIMEOUT
+from tensorkind.runtimes.registry import ModelLike
+
+
+@dataclass(frozen=True)
+class Recording:
+    model: str
+    path: Path
+    samples: int
+    inputs: tuple[InputSummary, ...]
+    outputs: tuple[TensorSpec, ...]
+    layers: int
+    outputs_alone: bool  # the format holds one tensor
+
+
+def files_read(graphs: Sequence[Graph], feeding: Feeding) -> list[Path]:
+    """What no output may overwrite."""
+    models = [path for graph in graphs for path in (graph.source.content, *graph.data_files) if isinstance(path, Path)]
+    return models + [Path(item) for _, item in feeding.data if isinstance(item, str | os.PathLike)]
+
+
+def with_scales(graph: Graph, tensors: Mapping[str, Array]) -> dict[str, Array | Quantized]:
+    scales = {name: graph.specs[name].quantization for name in tensors if name in graph.specs}
+    return {
+        name: Quantized(values, scale) if (scale := scales.get(name)) else values for name, values in tensors.items()
+    }
+
+
+def record(
+    model: ModelLike,
+    output: str | os.PathLike[str],
+    feeding: Feeding,
+    *,
+    layers: bool = False,
+    signature: str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Recording:
+    path = Path(output)
+    holds_one = formats.for_writing(path).single
+    with ExitStack() as stack:
+        side = ModelSide(REFERENCE, stack.enter_context(open_model(model, signature=signature, timeout=timeout)))
+        graph = side.graph
+        refuse_overwrite(path, *files_read([graph], feeding))
+        if holds_one and (layers or len(graph.outputs) > 1):
+            raise InputError(f"{path} can hold one tensor, but there are more to record. Use .safetensors or .npz.")
+        named = {name for name, _ in feeding.data}
+        pairs = [InputPair(spec, spec) for spec in graph.inputs if spec.required or spec.name in named]
+        slots = slots_for((graph, graph), pairs, feeding)
+        suppliers = suppliers_for(slots, feeding, splits_batches=False)
+        dataset, _, _ = first_that_runs([side], slots, suppliers, feeding)
+        if feeding.samples is None and all(len(supplier) == 1 for supplier in suppliers.values()):
+            dataset = replace(dataset, count=1)
+        observe = stack.enter_context(side.observer()) if layers else None
+        columns: dict[str, Array] = {}
+        for index in range(dataset.count):
+            sample = dataset.sample(index)
+            # The outputs are those of the untouched model, whatever exposing its inner tensors does to them.
+            values = sample.feeds[REFERENCE] | (observe(sample) if observe else {}) | side.outputs([sample])[0]
+            _add_sample(columns, values, index, dataset.count, sample.name)
+
+    inputs, outputs = [pair.reference.name for pair in pairs], graph.source.outputs
+    inner = [name for name in columns if name not in inputs and name not in outputs]
+    if holds_one:
+        save(path, columns[outputs[0]])
+    else:
+        manifest = Manifest(
+            dataset.count, inputs, outputs, inner, side.precision if math.isfinite(side.precision) else None
+        )
+        roles = dict.fromkeys(inputs, "input") | dict.fromkeys(outputs, "output")
+        save(path, with_scales(graph, columns), metadata=manifest.metadata(), descriptions=roles)
+    written = tuple(
+        replace(spec, dtype=dtype(columns[spec.name].dtype), shape=columns[spec.name].shape) for spec in graph.outputs
+    )
+    summaries = tuple(feed.summary() for feed in dataset.feeds)
+    return Recording(str(side.model.choice), path, dataset.count, summaries, written, len(inner), holds_one)
+
+
+def _add_sample(columns: dict[str, Array], values: Values, index: int, count: int, sample_name: str) -> None:
+    for name, value in values.items():
+        if count == 1:
+            columns[name] = value
+            continue
+        column = columns[name] if index else columns.setdefault(name, np.empty((count, *value.shape), value.dtype))
+        if column.shape[1:] != value.shape:
+            raise InputError(
+                f"{name!r} changes shape at {sample_name}, so the samples do not stack. Record them one by one."
+            )
+        column[index, ...] = value

@@ -1,0 +1,89 @@
+"""Writes each faulty operator alone, as a small model with its inputs and expected output, ready for a bug report."""
+
+import os
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from tensorkind.checking.check import Outcome
+from tensorkind.checking.inner.groups import Group
+from tensorkind.checking.recorded import Manifest
+from tensorkind.checking.recording import with_scales
+from tensorkind.checking.results import Layer
+from tensorkind.checking.sides import CANDIDATE, REFERENCE, ModelSide, Values
+from tensorkind.dtypes import TensorSpec, dtype
+from tensorkind.files.atomic import atomic_folder
+from tensorkind.files.store import save
+from tensorkind.graphs.view import Graph, Source
+from tensorkind.numerics.compare import compare
+
+_MOST_FAULTS = 8
+
+
+def write_repro(outcome: Outcome, folder: str | os.PathLike[str]) -> list[str]:
+    """Returns a command for each fault that was written, to be run in its own folder."""
+    inspection = outcome.inspection
+    faults = [fault for fault in outcome.result.faults if fault.evidence][:_MOST_FAULTS]
+    if inspection is None or not faults:
+        return []
+    groups = {group.link.candidate.name: group for group in inspection.groups}
+    with atomic_folder(folder) as root:
+        return [
+            _write_fault(outcome, fault, groups[fault.candidate], root / f"fault_{n}")
+            for n, fault in enumerate(faults, 1)
+        ]
+
+
+def _alone(graph: Graph, output: str, values: Values) -> Source:
+    specs = {
+        name: replace(
+            graph.specs.get(name, TensorSpec(dtype(value.dtype), name=name)),
+            dtype=dtype(value.dtype),
+            shape=value.shape,
+        )
+        for name, value in values.items()
+    }
+    cuts = {name: spec for name, spec in specs.items() if name != output}
+    return replace(graph, specs={**graph.specs, **specs}).rewrite([output], cuts, standalone=True)
+
+
+def _write_fault(outcome: Outcome, fault: Layer, group: Group, folder: Path) -> str:
+    evidence, link = fault.evidence, group.link
+    assert evidence
+    folder.mkdir()
+    subject = CANDIDATE if isinstance(outcome.sides[CANDIDATE], ModelSide) else REFERENCE
+    stored = evidence.reference_values, evidence.candidate_values
+    files = {}
+    for side in outcome.sides:
+        if isinstance(side, ModelSide) and group.spans[side.position].operators:
+            source = _alone(side.graph, link.names[side.position], stored[side.position])
+            files[side.position] = f"{'operator' if side.position == subject else 'reference'}.{source.format}"
+            (folder / files[side.position]).write_bytes(source.read())
+
+    graph, name = outcome.sides[subject].graph, link.names[subject]
+    inputs = {each: value for each, value in stored[subject].items() if each != name}
+    expected, actual = evidence.expected, evidence.actual
+    if subject == REFERENCE:
+        expected, actual = link.lay_back(actual), link.lay_back(expected)
+    manifest = Manifest(1, list(inputs), [name], (), None)
+    save(folder / "expected.npz", with_scales(graph, inputs) | {name: expected}, metadata=manifest.metadata())
+
+    found = compare(actual, expected)
+    if found.snr_db < fault.explained_snr_db < float("inf"):
+        tolerance = ["--min-snr", f"{(found.snr_db + fault.explained_snr_db) / 2:.1f}"]
+    else:
+        tolerance = ["--atol", f"{found.max_abs_error / 2:.3g}"]
+    command = shlex.join(
+        ["tensorkind", "check", "expected.npz", f"{files[subject]}@{outcome.sides[subject].kernels}", *tolerance]
+    )
+    (folder / "reproduce.sh").write_text(f'#!/bin/sh\ncd "$(dirname "$0")" && {command}\n', encoding="utf-8")
+    (folder / "reproduce.sh").chmod(0o755)
+    twin = f" {files[REFERENCE]} is its counterpart in the reference." if len(files) == 2 else ""
+    lines = [
+        f"{files[subject]} holds {fault.op!r}, which writes {name!r}.{twin}",
+        f"expected.npz holds its inputs and the output that it should give, as real values. Its largest error is {found.max_abs_error:.3g}.",
+        *(f"Likely cause: {cause.text}." for cause in fault.causes[:1]),
+        f"\nTo see the difference, run in this folder:\n\n    {command}\n",
+    ]
+    (folder / "README.txt").write_text("\n".join(lines), encoding="utf-8")
+    return command

@@ -1,0 +1,106 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tensorkind.cli import options
+from tensorkind.cli.output import JsonFlag, print_note, progress, show, show_json, write
+
+
+def command(
+    reference: Annotated[str, typer.Argument(help="MODEL[@RUNTIME[:OPTION,...]], or a file of recorded outputs.")],
+    candidate: Annotated[
+        str | None, typer.Argument(help="Likewise. Without it, the model is checked against its reference kernels.")
+    ] = None,
+    inputs: options.Inputs = None,
+    dims: options.Dims = None,
+    ranges: options.Ranges = None,
+    samples: options.Samples = None,
+    seed: options.Seed = 0,
+    signature: options.Signature = None,
+    pair: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="REF=CAND[@AXES]", help="Pair two inputs or outputs; AXES is same, nchw-nhwc, nhwc-nchw or 0,2,1."
+        ),
+    ] = None,
+    atol: Annotated[float | None, typer.Option(metavar="X", help="Absolute tolerance, instead of the default.")] = None,
+    rtol: Annotated[float | None, typer.Option(metavar="X", help="Relative tolerance, instead of the default.")] = None,
+    min_snr: Annotated[
+        float | None, typer.Option(metavar="DB", help="Lowest SNR allowed, instead of the default.")
+    ] = None,
+    outputs_only: Annotated[bool, typer.Option("--outputs-only", help="Do not look at inner tensors.")] = False,
+    as_json: JsonFlag = False,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, as for a CI job summary.")] = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as one page.")] = None,
+    repro: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write each faulty operator as a model of its own.")
+    ] = None,
+    timeout: options.Timeout = None,
+    jobs: Annotated[
+        int | None, typer.Option(metavar="N", help="Pairs of processes for a data set.  [default: cores / 2]")
+    ] = None,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run a data set's samples on a Dask cluster.")
+    ] = None,
+) -> None:
+    """Compare two models, and name the operator at fault.
+
+    Exits with 0 if they compute the same thing, 1 if they differ, and 2 if they could not be compared.
+    """
+    from tensorkind.checking.check import Request, run_check
+    from tensorkind.checking.settings import Tolerance
+    from tensorkind.errors import InputError
+    from tensorkind.runtimes.process import DEFAULT_TIMEOUT
+
+    if as_json and markdown:
+        raise InputError("--json and --markdown both go to standard output; choose one.")
+    request = Request(
+        reference,
+        candidate,
+        options.feeding(inputs, dims, ranges, samples, seed),
+        Tolerance(atol, rtol, min_snr),
+        options.assignments("--pair", "REFERENCE=CANDIDATE", pair),
+        signature,
+        outputs_only,
+        DEFAULT_TIMEOUT if timeout is None else timeout,
+        jobs,
+        cluster,
+    )
+    with progress("Checking") as advance:
+        outcome = run_check(request, advance)
+    result = outcome.result
+    if html or repro:
+        from tensorkind.checking.recording import files_read
+        from tensorkind.files.atomic import refuse_overwrite
+
+        for path in filter(None, (html, repro)):
+            refuse_overwrite(path, *files_read([side.graph for side in outcome.sides], request.feeding))
+    if html:
+        from tensorkind.files.atomic import atomic_file
+        from tensorkind.reports.check_html import check_html
+
+        with atomic_file(html) as file:
+            file.write(check_html(result).encode())
+    if as_json:
+        from tensorkind.reports.check_json import check_document
+
+        show_json(check_document(result))
+    elif markdown:
+        from tensorkind.reports.check_markdown import check_markdown
+
+        write(check_markdown(result))
+    else:
+        from tensorkind.reports.check_terminal import check_report
+
+        show(*check_report(result))
+    if repro:
+        from tensorkind.checking.repro import write_repro
+
+        commands = write_repro(outcome, repro)
+        print_note(
+            f"In {repro / 'fault_1'}, run: {commands[0]}"
+            if commands
+            else "No operator is at fault, so --repro wrote nothing."
+        )
+    raise typer.Exit(0 if result.ok else 1)
