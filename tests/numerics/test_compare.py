@@ -77,6 +77,15 @@ def test_large_arrays_in_any_layout(found, wanted):
         check_against_numpy(tk.compare(*sides, rtol=1e-3, atol=0.6), *sides, 1e-3, 0.6)
 
 
+@given(st.lists(st.tuples(*[st.sampled_from([0, 1, -2.5, 1e30, inf, nan])] * 4), max_size=20))
+def test_complex_specials(parts):
+    actual, expected = np.float32(parts).reshape(-1, 4).view(np.complex64).T
+    result = tk.compare(actual, expected, rtol=0.5)
+    wrong = ~np.isclose(actual.astype(complex), expected.astype(complex), 0.5, 0, equal_nan=True)
+    assert (result.mismatches, result.nan_mismatches) == (wrong.sum(), np.sum(np.isnan(actual) != np.isnan(expected)))
+    assert math.isfinite(result.error_energy)
+
+
 def test_known_answers():
     assert not tk.compare(np.int64(2**53 + 1), np.int64(2**53)).ok
     assert not tk.compare(nan, 0.0).ok

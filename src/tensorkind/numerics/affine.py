@@ -72,16 +72,18 @@ def find_ranges(array: Array, source: DType, grouping: Grouping, dtype: DType) -
     if grouping.axis is None and not array.flags.c_contiguous:
         array = array.transpose(memory_order(array))
 
+    shape = grouping.shape if size == math.prod(grouping.shape) else size
+
     def tile_ranges(arguments: tuple[Any, ...]) -> tuple[Array, Array]:
-        lows, highs = np.zeros(size, dtype.numpy), np.zeros(size, dtype.numpy)
+        lows, highs = np.zeros(shape, dtype.numpy), np.zeros(shape, dtype.numpy)
         kernel((*arguments, lows, highs, *grid))
         return lows, highs
 
     # Each tile has its own arrays; long tiles keep their total small.
-    ranges = run_tiles(tile_ranges, (array,), unit=1 if size < 1024 else 64 * size)
-    if len(ranges) == grouping.repeats == grouping.copies == 1:
-        return ranges[0][0].reshape(grouping.shape), ranges[0][1].reshape(grouping.shape)
-    stacked = np.array(ranges)
+    ranges: list[tuple[Array, Array]] = run_tiles(tile_ranges, (array,), unit=1 if size < 1024 else 64 * size)
+    if len(ranges) == 1 and shape == grouping.shape:
+        return ranges[0]
+    stacked: Array = np.array(ranges)
     return grouping.fold(stacked[:, 0], np.minimum), grouping.fold(stacked[:, 1], np.maximum)
 
 

@@ -86,12 +86,12 @@ def _floats(
     generator: np.random.Generator, count: int, dtype: DType, layout: FloatFormat, low: float | None, high: float | None
 ) -> tuple[Array, Array]:
     limit = math.nextafter(_FLOAT_LIMIT, 0)
-    lowest, highest = max(-limit if low is None else low, layout.min), min(limit if high is None else high, layout.max)
+    asked = (-limit if low is None else float(low), limit if high is None else float(high))
+    lowest, highest = max(asked[0], layout.min), min(asked[1], layout.max)
+    if lowest <= highest:
+        lowest, highest = _inward(lowest, layout, math.ceil), _inward(highest, layout, math.floor)
     if not lowest <= highest:
-        raise _no_values(dtype, low, high)
-    lowest, highest = _inward(lowest, layout, math.ceil), _inward(highest, layout, math.floor)
-    if lowest > highest:
-        raise _no_values(dtype, low, high)
+        raise _no_values(dtype, *asked)
     values = generator.uniform(lowest / 2, highest / 2, count)  # the whole width could overflow
     values *= 2
     np.clip(values, lowest, highest, out=values)

@@ -57,7 +57,8 @@ def stats(x: ArrayLike) -> Stats:
         array = as_parts(array)
     if not array.flags.c_contiguous:
         array = array.transpose(memory_order(array))
-    return reduce(Stats.merge, run_tiles(partial(_tile_stats, part_type(dtype)), (array,)))
+    tiles: list[Stats] = run_tiles(partial(_tile_stats, part_type(dtype)), (array,))
+    return reduce(Stats.merge, tiles)
 
 
 def _tile_stats(dtype: DType, tile: tuple[Any, ...], scale: float = 1.0) -> Stats:

@@ -91,7 +91,7 @@ def _affine(
 ) -> None:
     with _each_run(program, Grid(*grid), start, count, how.walk.per_lane) as run:
         for step in program.steps(run.length, how.walk.width):
-            values = decode(program, step.load(tile, stored_as(how.source), run.offset), how.source)
+            values = decode(program, step.load(tile.streamed(count), stored_as(how.source), run.offset), how.source)
             scale = run.load_parameter(step, scales, how.scale)
             zero = None if how.zero is None else run.load_parameter(step, zeros, how.zero)
             if how.rounding is None:
@@ -122,7 +122,7 @@ def _range(
     with _each_run(program, Grid(*grid), start, count, per_lane) as run:
         low, high = (program.variable(0, element, width) for _ in range(2))
         for step in program.steps(run.length, width):
-            values = decode(program, step.load(tile, stored_as(source), run.offset), source).to(element)
+            values = decode(program, step.load(tile.streamed(count), stored_as(source), run.offset), source).to(element)
             values = select(step.only(values.is_finite()), values, 0)
             if per_lane:
                 step.store(lows, values.at_most(run.load_parameter(step, lows, element)), run.parameter)

@@ -10,12 +10,13 @@ from tensorkind.numerics.kernels.build import build
 from tensorkind.numerics.kernels.decode import NATIVE, decode, format_of, stored_as
 from tensorkind.numerics.kernels.encode import Encoder
 from tensorkind.numerics.kernels.lanes import Lanes, join, select
-from tensorkind.numerics.kernels.program import Memory, Program, first_lanes
+from tensorkind.numerics.kernels.program import PREFETCH_DISTANCE, Memory, Program, first_lanes
 from tensorkind.numerics.quantized import BLOCK_SCHEMES, BlockScheme
 from tensorkind.numerics.tiles import Kernel
 
-_WIDTH = 16  # also the blocks in a batch, whose scales are worked out side by side
-_ENCODED = 64
+_WIDTH = 16  # blocks whose scales are worked out side by side
+_ENCODED = 64  # elements rounded in a step
+_BATCH = PREFETCH_DISTANCE // 4  # elements; the next batch arrives while this one is rounded
 
 
 @cache
@@ -37,39 +38,36 @@ def _blocks(
     global_scale: Lanes,
 ) -> None:
     bits = f"u{element[1:]}"  # as integers, magnitudes keep their order and NaN is the largest
-    partial_maxima, factors = program.scratch(bits, _WIDTH * _WIDTH), program.scratch(element, _WIDTH)
+    factors = program.scratch(element, _BATCH // scheme.block)
 
-    blocks = count // scheme.block
-    with program.each(blocks, _WIDTH) as batch:
-        size = (blocks - batch).at_most(_WIDTH)
-        with program.each(size) as block:
-            stored = tile.load((batch + block) * scheme.block, stored_as(source), scheme.block)
-            magnitudes = abs(decode(program, stored, source).to(element)).view(bits)
-            while magnitudes.width > _WIDTH:
-                magnitudes = Lanes.at_least(*magnitudes.halves())
-            partial_maxima.store(block * _WIDTH, magnitudes)
-        rows = [partial_maxima.load(size.like(row * _WIDTH), bits, _WIDTH) for row in range(_WIDTH)]
-        largest = _row_maxima(rows).view(element)
+    def partial_maxima(index: Lanes) -> Lanes:
+        codes = tile.load(index.at_most(count - scheme.block), stored_as(source), scheme.block)
+        magnitudes = abs(decode(program, codes, source).to(element)).view(bits)
+        while magnitudes.width > _WIDTH:
+            magnitudes = Lanes.at_least(*magnitudes.halves())
+        return magnitudes
 
-        if scheme.has_global_scale:
-            codes, factor = _float_scales(program, scheme, largest.to("f32"), global_scale.to("f32"))
-        else:
-            codes, factor = _power_scales(program, scheme, largest)
-        scales.store(start // scheme.block + batch, codes, first_lanes(size, _WIDTH))
-        # A NaN scale makes its whole block NaN, so the elements do not matter.
-        factors.store(size.like(0), select(largest.is_nan(), 0, factor.to(element)))
+    with program.each(count, _BATCH) as batch:
+        size = (count - batch).at_most(_BATCH)
+        blocks = size // scheme.block
+        with program.each(blocks, _WIDTH) as block:
+            rows = [partial_maxima(batch + (block + row) * scheme.block) for row in range(_WIDTH)]
+            largest = _row_maxima(rows).view(element)
+            if scheme.has_global_scale:
+                codes, factor = _float_scales(program, scheme, largest.to("f32"), global_scale.to("f32"))
+            else:
+                codes, factor = _power_scales(program, scheme, largest)
+            scales.store((start + batch) // scheme.block + block, codes, first_lanes(blocks - block, _WIDTH))
+            # A NaN scale makes its whole block NaN, so the elements do not matter.
+            factors.store(block, select(largest.is_nan(), 0, factor.to(element)))
 
-        first = batch * scheme.block
-        for step in program.steps(size * scheme.block, _ENCODED):
-            values = decode(program, step.load(tile, stored_as(source), first), source).to(element)
-            spread = [
-                factors.load(step.index // scheme.block + at // scheme.block, element).spread(_WIDTH)
-                for at in range(0, _ENCODED, _WIDTH)
-            ]
-            scaled = values * join(spread)
+        for step in program.steps(size, _ENCODED):
+            values = decode(program, step.load(tile.streamed(count), stored_as(source), batch), source).to(element)
+            firsts = (step.index // scheme.block + lane // scheme.block for lane in range(0, _ENCODED, _WIDTH))
+            scaled = values * join([factors.load(first, element).spread(_WIDTH) for first in firsts])
             if scheme.element_scale != 1:
                 scaled /= scheme.element_scale
-            step.store(out, Encoder(program, scheme.element, "saturate", nan_code=0).encode(scaled), start + first)
+            step.store(out, Encoder(program, scheme.element, "saturate", nan_code=0).encode(scaled), start + batch)
 
 
 def _row_maxima(rows: list[Lanes]) -> Lanes:

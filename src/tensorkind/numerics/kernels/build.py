@@ -26,7 +26,7 @@ _NUMBA_TYPES = {
     "u64": types.uint64,
     "f64": types.float64,
 }
-_dispatchers = []  # they own the machine code
+_dispatchers: list[Any] = []  # they own the machine code
 _emit: Any = None  # each copy of _shell sees its own
 
 

@@ -14,7 +14,7 @@ from tensorkind.numerics.kernels.rounding import Rounder, noise
 from tensorkind.numerics.rules import CastRule
 from tensorkind.numerics.tiles import Kernel
 
-_WIDTH = 64
+_WIDTH = 32
 
 
 @cache
@@ -35,7 +35,7 @@ def _cast(
     seed: Lanes,
 ) -> None:
     for step in program.steps(count, _WIDTH):
-        codes = step.load(tile, stored_as(source))
+        codes = step.load(tile.streamed(count), stored_as(source))
         values = decode(program, codes, source)
         if rule.through_float32:
             values = values.to("f32")

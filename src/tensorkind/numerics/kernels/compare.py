@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache
+from itertools import chain
+from typing import NamedTuple
 
 from tensorkind.dtypes import DType, FloatFormat, Kind
 from tensorkind.numerics.arrays import part_type
 from tensorkind.numerics.kernels.build import build
 from tensorkind.numerics.kernels.decode import DOUBLE, as_double, decode, stored_as
-from tensorkind.numerics.kernels.lanes import Lanes, select
+from tensorkind.numerics.kernels.lanes import Lanes, either, select
 from tensorkind.numerics.kernels.program import Memory, Program, Step, Variable
 from tensorkind.numerics.tiles import Kernel
 
-_WIDTH = 8
+_WIDTH = 16
 
 
 @cache
@@ -51,20 +53,70 @@ def _modulus(parts: list[Lanes]) -> Lanes:
         return abs(parts[0])
     real, imaginary = map(abs, parts)
     larger = real.at_least(imaginary)
-    ratio = real.at_most(imaginary) / larger
+    ratio = imaginary.at_most(real) / larger  # in this order, NaN in either part reaches it
     return select((ratio > 0) & (ratio <= 1), larger * (ratio * ratio + 1).apply("sqrt"), real + imaginary)
 
 
-def _either(conditions: list[Lanes]) -> Lanes:
-    return reduce(Lanes.__or__, conditions)
-
-
-def _steps_per_unit(size: Lanes, layout: FloatFormat) -> Lanes:
-    """The reciprocal of the power of two at or below `size`, which is taken to be at least the smallest normal."""
+def _steps(error: Lanes, size: Lanes, layout: FloatFormat | None) -> Lanes:
+    """The error in ulps times epsilon: divided by the power of two at or below `size` or the smallest normal."""
+    if layout is None:
+        return error
     infinity = DOUBLE.max_code + 1
     power = size.at_least(layout.smallest_normal).view("u64") & infinity
     reciprocal = (power.like(2 * DOUBLE.bias << DOUBLE.mantissa_bits) - power).view("f64")
-    return reciprocal.at_least(2.0**-DOUBLE.max_exponent) if layout == DOUBLE else reciprocal
+    return error * (reciprocal.at_least(2.0**-DOUBLE.max_exponent) if layout == DOUBLE else reciprocal)
+
+
+class _Pairs(NamedTuple):
+    """One vector of both tensors in float64. Each list has the value, or its real and imaginary part."""
+
+    found: list[Lanes]
+    wanted: list[Lanes]
+    gaps: list[Lanes]
+
+    @staticmethod
+    def of(actual: _Side, expected: _Side, live: Lanes) -> _Pairs:
+        found, wanted = ([select(live, part, 0) for part in side.parts] for side in (actual, expected))
+        gaps = [left - right for left, right in zip(found, wanted, strict=True)]
+        if actual.residue is not None or expected.residue is not None:
+            left, right = (gaps[0].like(0) if side.residue is None else side.residue for side in (actual, expected))
+            gaps[0] += left - right
+        return _Pairs(found, wanted, gaps)
+
+    def specials(self) -> tuple[Lanes, Lanes, Lanes]:
+        """The lanes with any value that is not finite, with NaN on one side, and with unequal infinities."""
+        special = either([~part.is_finite() for part in (*self.found, *self.wanted)])
+        found_nan, wanted_nan = (either([part.is_nan() for part in side]) for side in (self.found, self.wanted))
+        unequal = either([left.differs(right) for left, right in zip(self.found, self.wanted, strict=True)])
+        return special, found_nan ^ wanted_nan, special & unequal & ~(found_nan | wanted_nan)
+
+
+class _Totals:
+    """The running maxima and sums over finite pairs."""
+
+    def __init__(self, program: Program, coarser: FloatFormat | None, scale: Lanes | None) -> None:
+        self._program, self._coarser, self._scale = program, coarser, scale
+        self._absolute, self._relative, self._steps, *self._energies = (
+            program.variable(0, "f64", _WIDTH) for _ in range(7)
+        )
+
+    def add(self, pairs: _Pairs) -> None:
+        error, size = _modulus(pairs.gaps), _modulus(pairs.wanted)
+        self._absolute.value = self._absolute.value.at_least(error)
+        self._steps.value = self._steps.value.at_least(_steps(error, size, self._coarser))
+        with self._program.when((error > self._relative.value * size).any(), rare=True):  # spares most divisions
+            self._relative.value = select(size > 0, error / size, 0).at_least(self._relative.value)
+        for found, wanted, gap in zip(pairs.found, pairs.wanted, pairs.gaps, strict=True):
+            if self._scale is not None:
+                found, wanted = found * self._scale, wanted * self._scale
+                gap = found - wanted if self._coarser else gap * self._scale  # the first cannot overflow
+            factors = [(wanted, wanted), (gap, gap), (found, found), (found, wanted)]
+            for energy, (one, other) in zip(self._energies, factors, strict=True):
+                energy.value = one.multiply_add(other, energy.value)
+
+    def results(self, eps: float) -> list[Lanes]:
+        maxima = [self._absolute.value.max(), self._relative.value.max(), self._steps.value.max() / eps]
+        return [*maxima, *(energy.value.sum() for energy in self._energies)]
 
 
 def _compare(
@@ -82,74 +134,40 @@ def _compare(
     ulps: Lanes,
     scale: Lanes,
 ) -> list[Lanes]:
-    types = (actual_type, expected_type)
-    parts = 2 if any(dtype.kind is Kind.COMPLEX for dtype in types) else 1
+    layouts = (actual_type.float_format, expected_type.float_format)
+    part_count = 2 if Kind.COMPLEX in (actual_type.kind, expected_type.kind) else 1
+    totals = _Totals(program, coarser, scale if DOUBLE in layouts else None)
     eps = coarser.eps if coarser else 1.0
     first = Variable(count)
     mismatches, nans, infinities = (program.variable(0, "i64") for _ in range(3))
-    max_abs, max_rel, max_ulp, *energies = (program.variable(0, "f64", _WIDTH) for _ in range(7))
-    changed_bits = program.variable(actual_type != expected_type, stored_as(part_type(actual_type)), _WIDTH * parts)
+    changed_bits = program.variable(
+        actual_type != expected_type, stored_as(part_type(actual_type)), _WIDTH * part_count
+    )
 
-    def note_mismatches(lanes: Lanes, step: Step) -> None:
-        mismatches.value += lanes.count()
-        with program.when(lanes.any() & (step.index < first.value + 1), rare=True):
-            first.value = first.value.at_most(step.index + lanes.first())
+    rtol, atol = rtol.at_most(DOUBLE.max), atol.at_most(DOUBLE.max)
 
-    # The lanes past the end hold equal codes, which differ in value only if one type has no zero.
     for step in program.steps(count, _WIDTH):
-        actual = _Side.load(program, step, actual_tile, actual_type, parts)
-        expected = _Side.load(program, step, expected_tile, expected_type, parts)
+        actual = _Side.load(program, step, actual_tile.streamed(count), actual_type, part_count)
+        expected = _Side.load(program, step, expected_tile.streamed(count), expected_type, part_count)
         if actual_type == expected_type:
             changed_bits.value |= actual.codes ^ expected.codes
-        live = step.only(program.constant(1, "u1", _WIDTH))
-        found, wanted = ([select(live, part, 0) for part in side.parts] for side in (actual, expected))
-        gaps = [left - right for left, right in zip(found, wanted, strict=True)]
-        if actual.residue is not None or expected.residue is not None:
-            left, right = (gaps[0].like(0) if side.residue is None else side.residue for side in (actual, expected))
-            gaps[0] += left - right
-
-        if any(dtype.float_format for dtype in types):
-            kept = [Variable(part) for part in (*found, *wanted, *gaps)]
-            with program.when(_either([~gap.is_finite() for gap in gaps]).any(), rare=True):
-                special = _either([~part.is_finite() for part in (*found, *wanted)])
-                found_nan, wanted_nan = (_either([part.is_nan() for part in side]) for side in (found, wanted))
-                unequal = _either([left.differs(right) for left, right in zip(found, wanted, strict=True)])
-                lone_nan, lone_infinity = found_nan ^ wanted_nan, special & unequal & ~(found_nan | wanted_nan)
+        pairs = _Pairs.of(actual, expected, step.only(program.constant(1, "u1", _WIDTH)))
+        finite = [[Variable(part) for part in parts] for parts in pairs]
+        error, size = _modulus(pairs.gaps), _modulus(pairs.wanted)
+        suspect = ~(size.multiply_add(-rtol, error) <= atol)  # beyond the tolerance, or not finite
+        with program.when(suspect.any()):
+            wrong = Variable(suspect & (_steps(error, size, coarser) > ulps * eps) if by_ulps else suspect)
+            with program.when((~error.is_finite()).any(), rare=True):
+                special, lone_nan, lone_infinity = pairs.specials()
                 nans.value += lone_nan.count()
                 infinities.value += lone_infinity.count()
-                note_mismatches(lone_nan | lone_infinity, step)
-                for variable in kept:
-                    variable.value = select(special, 0, variable.value)
-            found, wanted, gaps = ([each.value for each in kept[at : at + parts]] for at in (0, parts, 2 * parts))
+                wrong.value = select(special, lone_nan | lone_infinity, wrong.value)
+                for part in chain(*finite):
+                    part.value = select(special, 0, part.value)
+            mismatches.value += wrong.value.count()
+            with program.when(first.value.equals(count) & wrong.value.any(), rare=True):
+                first.value = step.index + wrong.value.first()
+        totals.add(_Pairs(*([part.value for part in parts] for parts in finite)))
 
-        error, size = _modulus(gaps), _modulus(wanted)
-        in_steps = error * _steps_per_unit(size, coarser) if coarser else error
-        wrong = error > size.multiply_add(rtol, atol)
-        note_mismatches(wrong & (in_steps > ulps * eps) if by_ulps else wrong, step)
-        max_abs.value = max_abs.value.at_least(error)
-        max_ulp.value = max_ulp.value.at_least(in_steps)
-        with program.when((error > max_rel.value * size).any(), rare=True):  # spares most of the divisions
-            max_rel.value = select(size > 0, error / size, 0).at_least(max_rel.value)
-
-        for left, right, gap in zip(found, wanted, gaps, strict=True):
-            if all(dtype.float_format for dtype in types) and DOUBLE in (dtype.float_format for dtype in types):
-                left, right = left * scale, right * scale
-                gap = left - right  # this one cannot overflow
-            elif DOUBLE in (dtype.float_format for dtype in types):
-                left, right, gap = left * scale, right * scale, gap * scale
-            for energy, (one, other) in zip(
-                energies, [(right, right), (gap, gap), (left, left), (left, right)], strict=True
-            ):
-                energy.value = one.multiply_add(other, energy.value)
-
-    return [
-        changed_bits.value.differs(0).any().to("i64"),
-        start + first.value,
-        mismatches.value,
-        nans.value,
-        infinities.value,
-        max_abs.value.max(),
-        max_rel.value.max(),
-        max_ulp.value.max() / eps,
-        *(energy.value.sum() for energy in energies),
-    ]
+    changed = changed_bits.value.differs(0).any().to("i64")
+    return [changed, start + first.value, mismatches.value, nans.value, infinities.value, *totals.results(eps)]

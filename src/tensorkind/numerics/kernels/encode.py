@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from functools import reduce
 
 from tensorkind.dtypes import DType, FloatFormat, Kind, Specials
 from tensorkind.numerics.kernels.decode import DOUBLE, HALF, NATIVE, SINGLE, format_of, stored_as
-from tensorkind.numerics.kernels.lanes import Lanes, select
-from tensorkind.numerics.kernels.program import Program, Step
+from tensorkind.numerics.kernels.lanes import Lanes, Operand, either, select
+from tensorkind.numerics.kernels.program import Program, Step, Variable
 from tensorkind.numerics.kernels.rounding import Rounder
 
 
@@ -42,7 +41,7 @@ class Encoder:
     def report(self, step: Step, offset: Lanes) -> None:
         """Ends the kernel at the first lane that was refused."""
         if self.refused:
-            self.program.refuse(step.only(reduce(Lanes.__or__, self.refused)), step.index + offset)
+            self.program.refuse(step.only(either(self.refused)), step.index + offset)
 
     def _replace_nan(self, codes: Lanes, values: Lanes) -> Lanes:
         if values.kind != "f":
@@ -51,6 +50,12 @@ class Encoder:
             self.refused.append(values.is_nan())
             return codes
         return select(values.is_nan(), self.nan_code, codes)
+
+    def _where_nan(self, values: Lanes, replacement: Operand, codes: Lanes) -> Lanes:
+        result = Variable(codes)
+        with self.program.when(values.any_nan(), rare=True):
+            result.value = select(values.is_nan(), replacement, codes)
+        return result.value
 
     def _fit(self, values: Lanes, source: DType) -> Lanes:
         """Integer to integer."""
@@ -139,23 +144,26 @@ class Encoder:
             rounded = bits + self.rounder.increment(bits, source.bits - layout.bits, negative)
             return select(values.is_nan(), bits | 1 << source.mantissa_bits - 1, rounded).top(stored_as(self.target))
 
+        if not layout.signed and self.overflow == "saturate":
+            codes = self._bounded(values.at_least(layout.min), negative, layout)
+            return self._where_nan(values, _nan_code(layout), codes)
         codes = self._bounded(abs(values), negative, layout)
         nan = _nan_code(layout)
         if layout.has_nan and layout.has_negative_zero:
-            codes = select(values.is_nan(), nan, codes)
+            codes = self._where_nan(values, nan, codes)
         if layout.signed:
             sign = bits.top(codes.element) >> codes.bits - layout.bits & 1 << layout.bits - 1
             codes = codes | sign if layout.has_negative_zero else select(codes.equals(0), 0, codes | sign)
         else:
             below = values < 0 if layout.has_zero else values <= 0
-            codes = select(below, nan if self.overflow == "nan" else 0, codes)
+            codes = select(below, nan, codes)
             if self.overflow == "error":
                 self.refused.append(below)
         if not layout.has_nan:
             if self.nan_code is not None:  # ml_dtypes gives the zero of the opposite sign
-                return select(values.is_nan(), sign ^ self.nan_code, codes)
+                return self._where_nan(values, sign ^ self.nan_code, codes)
             return self._replace_nan(codes, values)
-        return codes if layout.has_negative_zero else select(values.is_nan(), nan, codes)
+        return codes if layout.has_negative_zero else self._where_nan(values, nan, codes)
 
     def _bounded(self, magnitude: Lanes, negative: Lanes, layout: FloatFormat) -> Lanes:
         """The codes of magnitudes, with overflow dealt with. NaN gives any code."""
@@ -186,7 +194,8 @@ class Encoder:
 
         if not layout.has_zero:
             if lowest == 0:  # the smallest value is subnormal in the source
-                bits = select(bits < one, bits.at_least(one // 2) * 2 - one, bits)
+                bits = bits.at_least(one // 2)
+                return self.rounder.shift(bits.at_most(bits * 2 - one), places, negative)
             return self.rounder.shift(bits.at_least(lowest * one) - lowest * one, places, negative)
 
         if (

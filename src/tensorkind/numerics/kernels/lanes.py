@@ -146,6 +146,11 @@ class Lanes:
     def is_nan(self) -> Lanes:
         return self.differs(self)
 
+    def any_nan(self) -> Lanes:
+        """One comparison tests two lanes."""
+        first, second = self.halves()
+        return self.wrap(self.builder.fcmp_unordered("uno", first.value, second.value), "u1").any()
+
     def is_finite(self) -> Lanes:
         return abs(self) < float("inf")
 
@@ -223,6 +228,10 @@ def select(condition: Lanes, chosen: Operand, otherwise: Operand) -> Lanes:
     assert isinstance(typed, Lanes)
     typed = typed.spread(condition.width)
     return typed.wrap(condition.builder.select(condition.value, typed.like(chosen).value, typed.like(otherwise).value))
+
+
+def either(conditions: Sequence[Lanes]) -> Lanes:
+    return conditions[0] | either(conditions[1:]) if len(conditions) > 1 else conditions[0]
 
 
 def join(vectors: Sequence[Lanes]) -> Lanes:

@@ -12,7 +12,11 @@ from numba.core import cgutils
 
 from tensorkind.numerics.kernels.lanes import Lanes, Operand, call_intrinsic, llvm_type
 
+PREFETCH_DISTANCE = 8192  # bytes; hardware prefetchers stop at the end of a page
+_CACHE_LINE = 64
+_LONG_RUN = 1 << 18
 _UNALIGNED = ir.IntType(32)(1)
+_READ_DATA_INTO_L2 = [ir.IntType(32)(flag) for flag in (0, 2, 1)]
 
 
 @dataclass(frozen=True)
@@ -21,11 +25,17 @@ class Memory:
 
     builder: Any
     address: Any
+    is_long: Lanes | None = None
+
+    def streamed(self, count: Lanes) -> Memory:
+        """For reading `count` elements in order. A long run is unlikely to be in the cache, and is fetched ahead."""
+        return Memory(self.builder, self.address, count > _LONG_RUN)
 
     def load(self, index: Lanes, element: str, width: int = 0, mask: Lanes | None = None) -> Lanes:
         """Lanes outside `mask` are not read, and hold zero."""
         pointer = self._pointer(index, element, width)
         if mask is None:
+            self._prefetch(index, element, width)
             return index.wrap(self.builder.load(pointer, align=1), element)
         zeros = mask.like(0, element)
         arguments = [pointer, _UNALIGNED, mask.value, zeros.value]
@@ -38,6 +48,16 @@ class Memory:
         else:
             arguments = [values.value, pointer, _UNALIGNED, mask.value]
             call_intrinsic(self.builder, f"masked.store.{values.suffix}.p0", ir.VoidType(), arguments)
+
+    def _prefetch(self, index: Lanes, element: str, width: int) -> None:
+        """Asks for the vector that the loop will reach a little later. Addresses past the end are harmless."""
+        size = int(element[1:]) // 8
+        if self.is_long is None or size < 4:  # narrower data arrives fast enough
+            return
+        with self.builder.if_then(self.is_long.value):
+            for line in range(0, width * size, _CACHE_LINE):
+                pointer = self._pointer(index * size + (PREFETCH_DISTANCE + line), "u8", 0)
+                call_intrinsic(self.builder, "prefetch.p0", ir.VoidType(), [pointer, *_READ_DATA_INTO_L2])
 
     def _pointer(self, index: Lanes, element: str, width: int) -> Any:
         first = self.builder.bitcast(self.address, llvm_type(element).as_pointer())

@@ -46,7 +46,7 @@ def _stats(
     nans, infinities, zeros = (program.variable(0, "i64") for _ in range(3))
     total, squares = (program.variable(0, "f64", _WIDTH) for _ in range(2))
     for step in program.steps(count, _WIDTH):
-        values = decode(program, step.load(tile, stored_as(dtype)), dtype)
+        values = decode(program, step.load(tile.streamed(count), stored_as(dtype)), dtype)
         zeros.value += step.only(values.equals(0)).count()
         usable = Variable(select(step.only(program.constant(1, "u1", _WIDTH)), values, pivot))
         if dtype.is_float:
