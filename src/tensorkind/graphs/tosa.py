@@ -42,7 +42,7 @@ class Port(NamedTuple):
 
 class Binding(NamedTuple):
     inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]  # as the block lists them, which may be more than once
     variables: tuple[str, ...]
 
 
@@ -87,14 +87,17 @@ class TosaGraph(Graph):
         everything = self.block["operators"]
         kept = {self.places[operator.index] for operator in operators}
         used = {name for place in kept for side in ("inputs", "outputs") for name in everything[place].get(side, ())}
-        used |= set(outputs)
+        # The reference model refuses a tensor that nothing uses, but loops and branches may use a variable.
+        bodies = (body for body in blocks_of(self.root) if body is not self.block)
+        in_bodies = {tensor.get("name") for body in bodies for tensor in body.get("tensors", ())}
+        used |= {*outputs, *in_bodies.intersection(self.source.binding.variables)}
         # What is not in the view comes along: constants, and the declarations of variables.
         hidden = set(range(len(everything))).difference(self.places)
         kept |= {place for place in hidden if used.intersection(everything[place].get("outputs", ()))}
         written = {name for operator in operators for name in operator.outputs}
         renamed = {spec.name: f"{spec.name}__fed" for spec in inputs if spec.name in written}
         nodes = [everything[place] for place in sorted(kept)]
-        tensors = [tensor for name, tensor in self.tensors.items() if name in used or tensor.get("variable")]
+        tensors = [tensor for name, tensor in self.tensors.items() if name in used]
         block = self.block | {
             "operators": [node | {"inputs": [renamed.get(n, n) for n in node.get("inputs", ())]} for node in nodes],
             "tensors": tensors + [self.tensors[old] | {"name": new} for old, new in renamed.items()],
@@ -110,9 +113,10 @@ class TosaGraph(Graph):
         def port(name: str, stored_name: str) -> Port:
             return Port(stored_name, self.tensors[name]["type"], self.specs[name])
 
-        binding = self.source.binding._replace(
+        binding = Binding(
             inputs=tuple(port(spec.name, renamed.get(spec.name, spec.name)) for spec in inputs),
             outputs=tuple(port(name, name) for name in outputs),
+            variables=tuple(name for name in self.source.binding.variables if name in used),
         )
         content = encode(self.root | {"regions": regions})
         return Source(self.label, "tosa", content, tuple(inputs), tuple(outputs), binding=binding)
@@ -139,16 +143,14 @@ def read(content: Path | bytes, label: str, signature: str | None) -> TosaGraph:
         _check_data(specs[name], tensors[name], label)
     places = _in_execution_order(nodes, variables, label)
     inputs, outputs = (
-        tuple(Port(name, tensors[name]["type"], specs[name]) for name in dict.fromkeys(block.get(side, ())))
+        tuple(Port(name, tensors[name]["type"], specs[name]) for name in block.get(side, ()))
         for side in ("inputs", "outputs")
     )
     writer = ".".join(str(root.get("writer", {}).get(part, "")) for part in ("major", "minor", "micro")).strip(".")
-    binding = Binding(inputs, outputs, variables)
+    binding, output_names = Binding(inputs, outputs, variables), tuple(dict.fromkeys(block["outputs"]))
     return TosaGraph(
-        source=Source(
-            label, "tosa", content, tuple(p.spec for p in inputs), tuple(p.name for p in outputs), binding=binding
-        ),
-        outputs=tuple(port.spec for port in outputs),
+        source=Source(label, "tosa", content, tuple(p.spec for p in inputs), output_names, binding=binding),
+        outputs=tuple(specs[name] for name in output_names),
         operators=tuple(_operator(index, nodes[place], variables) for index, place in enumerate(places)),
         specs=specs,
         constants=constants,

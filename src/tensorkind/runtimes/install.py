@@ -14,7 +14,7 @@ import platformdirs
 from tensorkind.errors import InputError, ModelError, suggest
 from tensorkind.files.atomic import atomic_folder
 
-TOSA_TOOLS = ("tosa_reference_model", "tosa-translate", "tosa-converter-for-tflite")
+TOSA_TOOLS = ("tosa_reference_model", "tosa-translate", "tosa-opt", "tosa-converter-for-tflite")
 WEB_PACKAGE = "onnxruntime-web"
 _TOSA_RELEASES = {"tosa-tools": "2026.11.0", "tosa-converter-for-tflite": "2026.2.0"}
 _WEB_RELEASE = "1.31.1"

@@ -25,7 +25,7 @@ _DESCRIPTORS = {
     "bfloat16": "<V2",
     "float8_e4m3fn": "<V1",
     "float8_e8m0fnu": "<V1",
-    "float8_e5m2": "<f1",
+    "float8_e5m2": "|u1",
     "float6_e2m3fn": "|u1",
     "float6_e3m2fn": "|u1",
     "float4_e2m1fn": "|u1",
@@ -66,7 +66,7 @@ class TosaSession:
         # The program chooses its parser by the file's extension.
         (folder / "model.tosa").write_bytes(source.read())
         self._input_files = [folder / f"in{index}.npy" for index in range(len(binding.inputs))]
-        self._output_files = [folder / f"out{index}.npy" for index in range(len(binding.outputs))]
+        self._output_files = [folder / f"out{source.outputs.index(port.name)}.npy" for port in binding.outputs]
         description = {
             "tosa_file": "model.tosa",
             "ifm_name": [port.name for port in binding.inputs],
@@ -88,10 +88,12 @@ class TosaSession:
                 "--test_desc=./desc.json",
                 "--tosa_level=NONE",
                 f"--initialize_variable_tensor_from_numpy={int(resumes)}",
+                writes=[file.name for file in self._output_files],
                 failure="the TOSA reference model cannot run the model",
             )
             self._has_run = True
-            return list(map(_read, self._output_files, self._binding.outputs))
+            listed = dict(zip(self._output_files, self._binding.outputs, strict=True))
+            return [_read(file, port) for file, port in listed.items()]
         finally:
             for file in (*self._input_files, *self._output_files):
                 file.unlink(missing_ok=True)
@@ -118,8 +120,6 @@ def _write(file: Path, port: Port, value: Value) -> None:
 
 def _read(file: Path, port: Port) -> Value:
     element, shape = port.spec.dtype, port.spec.static_shape or ()
-    if not file.exists():
-        raise ModelError(f"the TOSA reference model gave no value for {port.name!r}.")
     data = np.fromfile(file, np.uint8)
     data = data[_NPY_START.size + _NPY_START.unpack_from(data.data)[1] :]
     if _is_packed(port):

@@ -3,10 +3,10 @@
 import copy
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
+from tensorkind.dtypes import Kind
 from tensorkind.errors import ModelError
 from tensorkind.files.tflite_model import items, read_tflite_model
 from tensorkind.graphs import tosa
@@ -14,14 +14,10 @@ from tensorkind.graphs.view import Source
 from tensorkind.runtimes.protocol import Options, Session, Value
 from tensorkind.runtimes.tosa_tools import Workshop
 
+_CONVERTER = "tosa-converter-for-tflite"
+_FAILURE = "Arm's tools cannot turn the model into TOSA"
 _CONVERSIONS_KEPT = 8
 Shapes = tuple[tuple[int, ...], ...]
-
-
-class _Conversion(NamedTuple):
-    source: Source
-    session: Session
-    outputs: Sequence[str]  # one for each of the TFLite model's; the converter gives equal tensors one name
 
 
 class ConvertedSession:
@@ -31,7 +27,7 @@ class ConvertedSession:
         self._model = read_tflite_model(source.content, source.label)
         self._subgraph = self._model.tree.subgraphs[source.binding.subgraph]
         self._has_free_sizes = any(-1 in items(tensor.shapeSignature) for tensor in self._subgraph.tensors)
-        self._converted: dict[Shapes, _Conversion] = {}
+        self._converted: dict[Shapes, tuple[Source, Session]] = {}
         if not self._has_free_sizes:
             self._converted[tuple(spec.static_shape or () for spec in source.inputs)] = self._convert([])
 
@@ -41,26 +37,50 @@ class ConvertedSession:
             if len(self._converted) == _CONVERSIONS_KEPT:
                 del self._converted[next(iter(self._converted))]
             self._converted[shapes] = self._convert(inputs)
-        converted, session, names = self._converted[shapes]
+        converted, session = self._converted[shapes]
         feeds = [_as_type(value, spec.dtype.numpy) for value, spec in zip(inputs, converted.inputs, strict=True)]
         results = dict(zip(converted.outputs, session.run(feeds), strict=True))
         types = self._source.binding.output_types
-        return [_as_type(results[name], element.numpy) for name, element in zip(names, types, strict=True)]
+        # The converter gives one name to outputs that it finds to be equal.
+        ports = converted.binding.outputs
+        return [_as_type(results[port.name], element.numpy) for port, element in zip(ports, types, strict=True)]
 
-    def _convert(self, inputs: Sequence[Value]) -> _Conversion:
+    def _convert(self, inputs: Sequence[Value]) -> tuple[Source, Session]:
         workshop = Workshop(self._options.threads)
         (workshop.folder / "model.tflite").write_bytes(self._with_fixed_shapes(inputs))
-        failure = "Arm's converter cannot turn the model into TOSA"
         try:
-            workshop.run("tosa-converter-for-tflite", "model.tflite", "-o", "model.mlirbc", failure=failure)
-            workshop.run("tosa-translate", "--serialize", "model.mlirbc", "-o", "model.tosa", failure=failure)
+            self._translate(workshop)
         except ModelError as error:
             names = self._model.names(self._subgraph)
             raise ModelError(re.sub(r"\btensor_(\d+)\b", lambda found: names[int(found[1])], str(error))) from None
-        graph = tosa.read((workshop.folder / "model.tosa").read_bytes(), "its TOSA form", None)
-        if (len(graph.inputs), len(graph.block["outputs"])) != (len(self._source.inputs), len(self._source.outputs)):
-            raise ModelError(f"{failure}: the result has other inputs or outputs.")
-        return _Conversion(graph.source, self._load(graph.source, self._options), graph.block["outputs"])
+        converted = tosa.read((workshop.folder / "out.tosa").read_bytes(), "its TOSA form", None).source
+        found, expected = converted.binding, self._source.binding
+        if (len(found.inputs), len(found.outputs)) != (len(expected.inputs), len(expected.outputs)):
+            raise ModelError(f"{_FAILURE}: the result has other inputs or outputs.")
+        return converted, self._load(converted, self._options)
+
+    def _translate(self, workshop: Workshop) -> None:
+        def stage(result: str, *command: str) -> str:
+            workshop.run(*command, "-o", result, writes=[result], failure=_FAILURE)
+            return result
+
+        module = stage("converted", _CONVERTER, "model.tflite")
+        types = (self._model.spec(self._subgraph, index, "") for index in range(len(self._subgraph.tensors)))
+        try:
+            if any(spec and spec.dtype.kind is Kind.UINT for spec in types):
+                module = stage(
+                    "signless", "tosa-opt", "--tosa-convert-integer-type-to-signless", "--emit-bytecode", module
+                )
+            stage("out.tosa", "tosa-translate", "--serialize", module)
+        except ModelError:
+            # The converter leaves what it cannot convert in place, and only its text shows what that is.
+            text = (workshop.folder / stage("text", _CONVERTER, "model.tflite", "--text")).read_text(errors="replace")
+            left = re.findall(r'= "?tfl?\.(?!pseudo|no_value)(\w+)(?:.*custom_code = "([^"]*)")?', text)
+            if names := dict.fromkeys(custom or builtin.upper() for builtin, custom in left):
+                raise ModelError(f"{_FAILURE}: the converter has no rule for its {', '.join(names)}.") from None
+            if "tosa.variable" in text:
+                raise ModelError(f"{_FAILURE}: tosa-translate cannot read the converter's variables.") from None
+            raise
 
     def _with_fixed_shapes(self, inputs: Sequence[Value]) -> bytes:
         binding = self._source.binding

@@ -4,17 +4,24 @@ import os
 import re
 import subprocess
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from tensorkind.errors import ModelError
 from tensorkind.runtimes.install import find_tosa_tool
 
 _LONGEST_CAUSE = 500
-# Source locations, and what a program says about its own debugger.
+# Source locations, states of the programs' own, and a warning that comes with every file of an earlier release.
 _CLUTTER = re.compile(
-    r"^(?:\w+ )+AT \S+:\d+.*|^(?:Backtrace generation|Attaching debugger|Caught signal).*"
-    r"|\x1b\[[\d;]*m|\[(?:ERROR|INFO)\] |Conversion failed: Could not legalize.*|\(\"model.tflite\":0:0\)"
-    r"|(?:ERROR_IF|REQUIRE)\(\) fails AT .*|\S*/\S+\.(?:cc|cpp|h):\d+:? ?|^.*: note: .*",
+    "|".join(
+        (
+            r"^(?:[\w()]+ )+AT \S+:\d+.*",
+            r"^(?:Backtrace generation|Attaching debugger|Caught signal|Node type:|Unable to init).*",
+            r"^WARNING: .* backward compatible .*",
+            r"^\s+(?:Inputs|Outputs|(?:In|Out)put\[\d+\]):?.*|^.*: note: .*|Conversion failed: Could not legalize.*",
+            r"\x1b\[[\d;]*m|\[(?:ERROR|INFO)\] |\w+::\w+\(\):|\S*/\S+\.(?:cc|cpp|h):\d+:? ?|\(\"model.tflite\":0:0\)",
+        )
+    ),
     re.MULTILINE,
 )
 
@@ -29,8 +36,8 @@ class Workshop:
             (self.folder / "gdb").symlink_to("/usr/bin/false")
             self._environment["PATH"] = os.pathsep.join([str(self.folder), *os.get_exec_path()])
 
-    def run(self, tool: str, *arguments: str, failure: str) -> None:
-        """If the program fails, raises ModelError with `failure` and the program's own words."""
+    def run(self, tool: str, *arguments: str, writes: Iterable[str], failure: str) -> None:
+        """Raises ModelError with `failure` and the program's words, also if it claims success but writes nothing."""
         done = subprocess.run(
             [*find_tosa_tool(tool).command, *arguments],
             cwd=self.folder,
@@ -40,7 +47,7 @@ class Workshop:
             stderr=subprocess.STDOUT,
             check=False,
         )
-        if done.returncode:
-            lines = dict.fromkeys(_CLUTTER.sub("", done.stdout.decode(errors="replace")).splitlines())
+        if done.returncode or not all((self.folder / name).exists() for name in writes):
+            lines = dict.fromkeys(_CLUTTER.sub(" ", done.stdout.decode(errors="replace")).splitlines())
             words = " ".join(" ".join(lines).split())[:_LONGEST_CAUSE]
             raise ModelError(f"{failure}: {words or f'{tool} ended with status {done.returncode}'}")
