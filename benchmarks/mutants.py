@@ -166,12 +166,12 @@ class TfliteMutator:
         names = self.model.names(self.graph)
         if not self._plant(kind, operator, node):
             return None
-        aliases = _aliases(names, site)
-        for tensor, name in zip(self.graph.tensors, names, strict=True):
-            tensor.name = aliases[name]
+        aliases = _aliases(range(len(self.graph.tensors)), site)
+        for index, tensor in enumerate(self.graph.tensors):
+            tensor.name = aliases[index]
         tree.signatureDefs = None
-        written = names[node.outputs[0]]
-        return Mutant(kind, operator, self.model.serialize(tree), written, aliases[written])
+        written = int(node.outputs[0])
+        return Mutant(kind, operator, self.model.serialize(tree), names[written], aliases[written])
 
     def _edit(self, node, position, change):
         index = items(node.inputs)[position] if position < len(node.inputs) else -1

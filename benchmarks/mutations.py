@@ -53,15 +53,20 @@ def changes_its_operator(path, mutant, samples):
     return values[0].shape != values[1].shape or not np.array_equal(*values)
 
 
-def is_named(outcome, mutant):
-    """Whether the first fault is the changed operator, fused at most with its own bias, activation and layout."""
+def products(group):
+    return len(group.shown.having(Role.DOT, Role.DEPTHWISE))
+
+
+def is_named(outcome, mutant, honest):
+    """Whether the first fault holds the changed operator, and no more layers than the honest pair groups together.
+
+    That is one, except where a single LSTM faces the matrix products of an unrolled one.
+    """
     if not outcome.result.faults:
         return False
     group = outcome.inspection.groups[outcome.result.layers.index(outcome.result.faults[0])]
-    return (
-        any(mutant.tensor in op.outputs for op in group.shown.operators)
-        and len(group.shown.having(Role.DOT, Role.DEPTHWISE)) <= 1
-    )
+    is_inside = any(mutant.tensor in operator.outputs for operator in group.shown.operators)
+    return is_inside and products(group) <= max(1, *map(products, honest.inspection.groups))
 
 
 def trials(corpus, family, sites):
@@ -101,17 +106,16 @@ def main():
         except tk.Error as error:
             return trial, error
 
-    honest = false_alarms = 0
+    verdicts = Counter()
     for group, families in FAMILIES.items():
         for family in (family for family in families if arguments.only in f"{group} {family[0]}"):
-            for pair in ((a, b) for a in family for b in family):
-                honest += 1
-                false_alarms += not run_check(
-                    Request(corpus / pair[0], None if pair[0] == pair[1] else corpus / pair[1])
-                ).result.ok
+            honest = {
+                (a, b): run_check(Request(corpus / a, None if a == b else corpus / b)) for a in family for b in family
+            }
+            verdicts.update(outcome.result.verdict.value for outcome in honest.values())
             for (reference, name, mutant), outcome in map(run, trials(corpus, family, arguments.sites)):
                 is_error = isinstance(outcome, tk.Error)
-                hit = not is_error and is_named(outcome, mutant)
+                hit = not is_error and is_named(outcome, mutant, honest[reference, name])
                 for key in ((group, mutant.kind), (group, "all")):
                     total[key] += 1
                     named[key] += hit
@@ -121,12 +125,13 @@ def main():
                         outcome
                         if is_error
                         else [
-                            outcome.result.verdict,
-                            *(f"{f.operators} {f.snr_db:.0f} dB" for f in outcome.result.faults[:2]),
+                            outcome.result.verdict.value,
+                            *(f"{f.operators[:6]} {f.snr_db:.0f} dB" for f in outcome.result.faults[:2]),
                         ]
                     )
                     print(
-                        f"missed: {mutant.kind}, {mutant.operator} {mutant.original_tensor[-24:]} in {name} against {reference}: {said}",
+                        f"missed: {mutant.kind}, {mutant.operator} {mutant.original_tensor[-24:]}",
+                        f"in {name} against {reference}: {said}",
                         file=sys.stderr,
                     )
 
@@ -138,9 +143,10 @@ def main():
         print(f"| {kind} | " + " | ".join(f"{named[g, kind]} of {total[g, kind]}" for g in groups) + " |")
     for group in groups:
         print(
-            f"\n{group}: {named[group, 'all'] / total[group, 'all']:.1%} named first, {failed[group, 'all'] / total[group, 'all']:.1%} exit 1"
+            f"\n{group}: {named[group, 'all'] / total[group, 'all']:.1%} named first,",
+            f"{failed[group, 'all'] / total[group, 'all']:.1%} exit 1",
         )
-    print(f"\n{false_alarms} of {honest} honest checks exit 1")
+    print(f"\nHonest checks: {dict(verdicts)}")
 
 
 if __name__ == "__main__":

@@ -81,7 +81,8 @@ def _write_fault(outcome: Outcome, fault: Layer, group: Group, folder: Path) -> 
     twin = f" {files[REFERENCE]} is its counterpart in the reference." if len(files) == 2 else ""
     lines = [
         f"{files[subject]} holds {fault.op!r}, which writes {name!r}.{twin}",
-        f"expected.npz holds its inputs and the output that it should give, as real values. Its largest error is {found.max_abs_error:.3g}.",
+        "expected.npz holds its inputs and the output that it should give, as real values.",
+        f"Its largest error is {found.max_abs_error:.3g}.",
         *(f"Likely cause: {cause.text}." for cause in fault.causes[:1]),
         f"\nTo see the difference, run in this folder:\n\n    {command}\n",
     ]

@@ -72,7 +72,8 @@ def _outputs(result: Result) -> list[RenderableType]:
     lines: list[RenderableType] = []
     for output in shown:
         mark = ("✓ ", "green") if output.ok else ("✗ ", "red")
-        figures = f"{words.decibels(output.snr_db)}, max error {words.number(output.max_abs_error)} (tolerance: {output.tolerance})"
+        figures = f"{words.decibels(output.snr_db)}, max error {words.number(output.max_abs_error)}"
+        figures += f" (tolerance: {output.tolerance})"
         lines.append(
             Text.assemble(
                 mark,

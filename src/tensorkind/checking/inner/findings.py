@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tensorkind.checking.inner.own_error import OwnError
-from tensorkind.checking.inner.structure import POINTWISE
+from tensorkind.checking.inner.structure import POINTWISE, PRODUCTS
 from tensorkind.checking.results import Layer, Status
 from tensorkind.checking.settings import Tolerance
 from tensorkind.checking.tally import decibels
@@ -18,6 +18,7 @@ _PLAIN_SNR_DB, _PLAIN_PEAK_SHARE = 60.0, 1e-2
 # Noise overshoots calibrated ranges, so clipping counts only if it is this heavy even on the mildest sample.
 _FAULTY_CLIPPING_DB, _SUSPECT_CLIPPING_DB = 10.0, 16.0
 _WIDE_GROUP_DB, _WIDE_GROUP_SEVERITY = 12.0, 3.0
+_VISIBLE_BIAS, _UNUSED_RANGE = 0.1, 0.25
 _MOST_EXPLAINED = 16
 
 
@@ -29,7 +30,7 @@ def _clipping_db(own: OwnError) -> float:
     return own.mildest_clipping_db if own.clipped else math.inf
 
 
-def _status(own: OwnError) -> Status:
+def status_of(own: OwnError) -> Status:
     if own.group.has(Role.RANDOM) or not (own.values or own.shape_conflict):
         return Status.UNJUDGED
     if not is_suspect(own):
@@ -40,7 +41,7 @@ def _status(own: OwnError) -> Status:
         return Status.FAULT
     if own.group.is_wide:
         is_plain = own.snr_db < _WIDE_GROUP_DB or (own.severity > _WIDE_GROUP_SEVERITY and not own.group.is_whole_model)
-        return Status.FAULT if is_plain else Status.UNJUDGED
+        return Status.FAULT if is_plain else Status.UNJUDGED if own.group.is_whole_model else Status.CLOSE
     matters = own.snr_db < _PLAIN_SNR_DB or own.max_abs_error > _PLAIN_PEAK_SHARE * own.peak
     is_plain = (own.severity > _PLAIN_SEVERITY and matters) or _clipping_db(own) < _FAULTY_CLIPPING_DB
     return Status.FAULT if is_plain else Status.CLOSE
@@ -62,7 +63,7 @@ def _same_grid(ours: tuple[float, float], theirs: tuple[float, float]) -> bool:
 
 
 def layers_from(errors: Sequence[OwnError], accumulated_db: Sequence[float], tolerance: Tolerance) -> tuple[Layer, ...]:
-    statuses = {own.group.link.names: _status(own) for own in errors}
+    statuses = {own.group.link.names: status_of(own) for own in errors}
     requantized = _requantized(errors)
     misread = {
         read.names for own in errors if statuses[own.group.link.names] is Status.FAULT for read in own.group.reads
@@ -78,6 +79,8 @@ def layers_from(errors: Sequence[OwnError], accumulated_db: Sequence[float], tol
             )
             does_harm = link.names in misread or own.worst_clipping_db < _SUSPECT_CLIPPING_DB
             status = Status.FAULT if does_harm or status is Status.FAULT else Status.CLOSE
+        elif status is Status.ROUNDING and (subtle := _beneath_the_noise(own)):
+            status, causes = Status.CLOSE, [subtle]
         if status is Status.FAULT and tolerance and _is_tolerated(own, tolerance):
             status = Status.CLOSE
         is_named = status in (Status.FAULT, Status.CLOSE)
@@ -114,6 +117,22 @@ def layers_from(errors: Sequence[OwnError], accumulated_db: Sequence[float], tol
             )
         )
     return tuple(layers)
+
+
+def _beneath_the_noise(own: OwnError) -> Cause | None:
+    """Slips whose effect is as small as quantisation noise, but which no quantiser makes."""
+    group, (low, high) = own.group, own.group.link.limits
+    is_twin = len(group.spans[0].having(*PRODUCTS)) == len(group.spans[1].having(*PRODUCTS)) == 1
+    if is_twin and min(group.biases) == 0 and max(group.biases) > _VISIBLE_BIAS * math.sqrt(own.error / own.values):
+        return Cause("offset", f"only the {'reference' if group.biases[0] else 'candidate'} adds a bias")
+    is_symmetric = abs(low + high) <= 2 * group.link.coarser.step
+    unused = max(own.low - low, high - own.high) / (high - low) if own.clipped and not is_symmetric else 0
+    if unused > _UNUSED_RANGE and min(-own.low, own.high) == 0:
+        return Cause(
+            "clipping",
+            f"it clips at one end of its range, {low:.4g} to {high:.4g}, and never uses {unused:.0%} at the other",
+        )
+    return None
 
 
 def _is_tolerated(own: OwnError, tolerance: Tolerance) -> bool:

@@ -17,7 +17,7 @@ from tensorkind.numerics.stats import stats
 
 ROUNDING = 1 / math.sqrt(12)  # the RMS error of rounding to a step of 1
 _WEIGHTS_SAMPLED = 1 << 15
-_COARSE_NOISE = 1e-4
+_COARSE_NOISE, _PRESENT = 1e-4, 1e-30
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,7 @@ class Group:
     quantizes_at_run_time: bool
     depth: int  # the terms in its longest sum
     same_weights: bool
+    biases: tuple[float, float]  # the RMS of each side's largest constant with a value for each channel
     is_wide: bool  # too much happens inside it for its noise to be estimated
     is_whole_model: bool  # from the inputs to an output
 
@@ -146,6 +147,7 @@ class Grouper:
             quantizes_at_run_time=any(operator.quantizes_at_run_time for operator in operators),
             depth=max(self._depth(side, link, spans[side], weights[side]) for side in (0, 1)),
             same_weights=same_weights,
+            biases=(self._bias(0, link, spans[0]), self._bias(1, link, spans[1])) if is_coarse else (0, 0),
             is_wide=(is_coarse and max(layers) > 1) or has_coarse_body,
             is_whole_model=link.names[subject] in graph.source.outputs
             and not any(name in graph.producers for name in spans[subject].reads),
@@ -168,6 +170,22 @@ class Grouper:
                     elif encoding.eps > 1e-6:
                         total += (encoding.eps * ROUNDING) ** 2
         return total
+
+    def _bias(self, side: int, link: Link, span: Span) -> float:
+        structure, sizes = self._structures[side], [0.0]
+        graph, result = structure.graph, self._example[side].get(link.names[side])
+        channels = () if result is None else [size for size in result.shape if size > 1]
+        for operator in span.having(*PRODUCTS, *POINTWISE):
+            is_product = operator.role in PRODUCTS
+            for name in structure.weights(operator)[is_product:]:
+                if name in graph.constants and graph.specs[name].size in channels and graph.constant(name).any():
+                    # Among an integer operator's many operands, or out of sight, a vector may as well be a scale.
+                    is_surely_bias = (
+                        len(operator.inputs) == 3 if is_product else operator.outputs[0] in structure.observed
+                    )
+                    real = Encoding.of(graph.specs[name]).real(graph.constant(name))
+                    sizes.append(max(Profile.of(real).rms * is_surely_bias, _PRESENT))
+        return max(sizes)
 
     def _noise_of(self, side: int, end: End, step: float) -> float:
         values = np.concatenate([end.encoding.real(sample[side][end.name]).ravel() for sample in self._seen])

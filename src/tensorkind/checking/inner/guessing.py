@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 
 from tensorkind.checking.inner.groups import Group
-from tensorkind.checking.inner.matching import Order, Seen, Structures, accumulated_db, link_between
+from tensorkind.checking.inner.matching import Order, Seen, Structures, accumulated_db, is_rearrangement, link_between
 from tensorkind.checking.inner.structure import LANDMARKS, POINTWISE, PRODUCTS, TRANSPARENT, Span
 from tensorkind.checking.links import Link, are_comparable, layouts, reordered
 from tensorkind.graphs.view import Operator, Role
@@ -98,12 +98,24 @@ class Guesser:
         structure, linked = self._structures[side], self._by_name[side]
         steps = structure.chain(name, linked) if linked_start or name not in linked else [(name, None)]
         names = [each for each, _ in steps if each in structure.observed]
-        working = [place for place, (_, op) in enumerate(steps) if op and op.role not in TRANSPARENT]
         if not linked_start:
+            working = [place for place, (each, op) in enumerate(steps) if op and not self._only_moves(side, each, op)]
             # Trailing reshapes need not correspond.
             last = next((each for each, _ in steps[max(working, default=0) :] if each in structure.observed), None)
             names = names[: names.index(last) + 1] if last else names
         return names, tuple(op.type for _, op in steps if op and op.role not in TRANSPARENT)
+
+    def _only_moves(self, side: int, name: str, operator: Operator) -> bool:
+        structure = self._structures[side]
+        if operator.role is Role.LAYOUT and name in structure.observed:
+            return is_rearrangement(structure, self._seen[0][side], name)
+        return operator.role in TRANSPARENT
+
+    def misleading_read(self, group: Group) -> Link | None:
+        """The link before a group whose candidate side only reshapes: what it lacks, the operator before it lacks."""
+        ours, theirs = group.spans
+        only_moves = all(self._only_moves(1, operator.outputs[0], operator) for operator in theirs.operators)
+        return group.reads[0] if only_moves and ours.having(*POINTWISE) and len(group.reads) == 1 else None
 
     def _ends(self, outputs: tuple[str, str]) -> tuple[str, str] | None:
         """Where two operators' results correspond: at once if the same follows both, else after whatever is fused."""

@@ -198,7 +198,7 @@ def match_by_value(
 
     def rank(match: Match) -> tuple[float, int, int]:
         names = match.link.names
-        aliases = sum(s.graph.producers[name].role is Role.LAYOUT for s, name in zip(structures, names, strict=True))
+        aliases = sum(is_rearrangement(structures[side], seen[0][side], names[side]) for side in (0, 1))
         # Noise cannot tell a tensor from the same with a tiny bias, nor can anything from an activation that changed
         # nothing on these samples. Then the one with as much still to come wins, and else the later.
         is_out_of_step = structures[0].pending_steps[names[0]] != structures[1].pending_steps[names[1]]
@@ -212,6 +212,15 @@ def match_by_value(
     order = Order(structures, known)
     accepted = [match for match in sorted(matches, key=rank) if order.add(match.link)]
     return _without_strangers(structures, known, accepted)
+
+
+def is_rearrangement(structure: Structure, values: Values, name: str) -> bool:
+    """A reshape or a transpose; not a no-op, which may stand where an activation was."""
+    producer = structure.graph.producers[name]
+    if producer.role is not Role.LAYOUT:
+        return False
+    before = values.get(producer.inputs[0])
+    return before is None or before.shape != values[name].shape or not np.array_equal(before, values[name])
 
 
 class Order:
@@ -247,7 +256,8 @@ class Order:
 
 def _without_strangers(structures: Structures, known: Sequence[Link], matches: Sequence[Match]) -> list[Link]:
     """Drops imperfect matches between tensors that merely resemble each other, such as the steps of two GELUs."""
-    boundaries = [{link.names[side] for link in (*known, *(match.link for match in matches))} for side in (0, 1)]
+    links = [*known, *(match.link for match in matches)]
+    boundaries = [{link.names[side]: link.names for link in links} for side in (0, 1)]
     later_db = defaultdict(list)
     for match in matches:
         for name in structures[1].span(match.link.candidate.name, boundaries[1]).reads:
@@ -259,9 +269,10 @@ def _without_strangers(structures: Structures, known: Sequence[Link], matches: S
             ours, theirs = (structures[side].span(names[side], boundaries[side]) for side in (0, 1))
             are_twins = ours.types == theirs.types or 0 < len(ours.having(*LANDMARKS)) == len(theirs.having(*LANDMARKS))
             error_vanishes = max(later_db[names[1]], default=-math.inf) > match.db + _VANISHING_DB
-            if not are_twins and (error_vanishes or match.db < _PLAUSIBLE_DB):
+            read_alike = {boundaries[0][name] for name in ours.reads} == {boundaries[1][name] for name in theirs.reads}
+            if (error_vanishes and not are_twins) or (match.db < _PLAUSIBLE_DB and not (are_twins and read_alike)):
                 for boundary, name in zip(boundaries, names, strict=True):
-                    boundary.discard(name)
+                    del boundary[name]
                 continue
         kept.append(match.link)
     return kept

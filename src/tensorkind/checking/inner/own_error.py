@@ -19,6 +19,7 @@ from tensorkind.numerics.compare import compare
 _WIDE_FLOAT_MARGIN, _NARROW_FLOAT_MARGIN, _QUANTIZED_MARGIN = 6.0, 3.0, 1.75
 _PEAK_MARGIN = 2.5
 _HEAVY_CLIPPING_DB = 20.0
+_MOST_INDEPENDENT_CHANNELS, _SMALLEST_GAIN_ERROR = 64, 0.02
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,10 @@ class OwnError:
     error: float = 0.0
     explained: float = 0.0  # the error energy that rounding can account for
     max_abs_error: float = 0.0
-    peak: float = 0.0
+    low: float = math.inf
+    high: float = -math.inf
+    along_signal: float = 0.0  # the dot product of the error and the expected values
+    samples: int = 0
     peak_severity: float = 0.0
     unequal: int = 0
     nonfinite: int = 0
@@ -68,7 +72,20 @@ class OwnError:
             or (self.unequal and self.group.link.coarser.is_exact and not self.explained)
         ):
             return math.inf
-        return max(_ratio(self.error, self.explained) ** 0.5, self.peak_severity)
+        return max(_ratio(self.error, self.explained) ** 0.5, self.peak_severity, self._gain_severity)
+
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high, 0)
+
+    @property
+    def _gain_severity(self) -> float:
+        """Rounding noise is unrelated to the signal, so a wrong gain shows even if no larger than the noise."""
+        if not (self.signal and self.peak and math.isfinite(self.along_signal)):
+            return 0.0
+        independent = min(max(self.signal / (self.samples * self.peak * self.peak), 1), _MOST_INDEPENDENT_CHANNELS)
+        by_chance = _PEAK_MARGIN * math.sqrt(self.explained / self.signal / independent)
+        return abs(self.along_signal) / self.signal / max(by_chance, _SMALLEST_GAIN_ERROR)
 
     def add(
         self, actual: Array, expected: Array, profile: Profile, fine: Response, coarse: Response, tolerance: Tolerance
@@ -88,7 +105,11 @@ class OwnError:
         self.unequal += found.mismatches
         self.nonfinite += found.nan_mismatches + found.inf_mismatches
         self.max_abs_error = max(self.max_abs_error, found.max_abs_error)
-        self.peak = max(self.peak, profile.peak)
+        self.low, self.high = min(self.low, profile.low), max(self.high, profile.high)
+        self.samples += 1
+        if (self.group.input_noise or self.group.quantizes_at_run_time) and actual.dtype.kind == "f":
+            with np.errstate(all="ignore"):
+                self.along_signal += float(np.vdot(actual - expected, expected))
         if tolerance.is_elementwise:
             self.beyond_tolerance += compare(
                 actual, expected, rtol=tolerance.rtol or 0, atol=tolerance.atol or 0

@@ -6,15 +6,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
-from tensorkind.checking.inner.findings import is_suspect, layers_from
+from tensorkind.checking.inner.findings import is_suspect, layers_from, status_of
 from tensorkind.checking.inner.groups import Group, Grouper
 from tensorkind.checking.inner.guessing import Guesser
-from tensorkind.checking.inner.matching import Seen, Structures, accumulated_db, match_by_value
+from tensorkind.checking.inner.matching import Order, Seen, Structures, accumulated_db, match_by_value
 from tensorkind.checking.inner.measuring import Bench, Names
 from tensorkind.checking.inner.own_error import OwnError
 from tensorkind.checking.inner.structure import Structure
 from tensorkind.checking.links import Link
-from tensorkind.checking.results import Layer
+from tensorkind.checking.results import Layer, Status
 from tensorkind.checking.settings import Tolerance
 from tensorkind.checking.sides import ModelSide, Run, Sample, Side, Values, both
 
@@ -110,11 +110,8 @@ class _Search:
         after = trial.get(own.group.link.names)
         if after is None or after.nonfinite or after.shape_conflict:
             return False
-        return (
-            after.error < _HEALED * own.error
-            or bool(own.nonfinite)
-            or (not is_suspect(after) and not after.group.is_wide)
-        )
+        is_smaller = after.error < _HEALED * own.error or bool(own.nonfinite)
+        return is_smaller or (not is_suspect(after) and not after.group.is_wide)
 
     def _drop_false_links(self) -> None:
         """A false pair shows as two errors in a row that cancel, as when a converter moves a scale between layers."""
@@ -124,7 +121,12 @@ class _Search:
             return
         remaining = [link for link in self.links if link.names not in doubted]
         trial = self._measure(remaining)
-        pending = [names for names, own in suspects.items() if self._is_healed(own, trial)]
+        # Errors that shrink but stay plain are a true fault and its wake, which repairing sorts out.
+        pending = [
+            names
+            for names, own in suspects.items()
+            if self._is_healed(own, trial) and status_of(trial[names]) is not Status.FAULT
+        ]
         false: set[Names] = set()
         while pending:
             fresh = {read.names for read in suspects[pending.pop()].group.reads} & doubted - false
@@ -175,6 +177,9 @@ class _Search:
         if not all(isinstance(side, ModelSide) for side in self._bench.sides):
             return
         guesser = self._guesser()
+        misleading = {link.names for own in self._suspects() if (link := guesser.misleading_read(own.group))}
+        self._adopt([link for link in self.links if link.names not in misleading - self._given])
+        guesser = self._guesser()
         moves = [(own, link) for own in self._suspects() for read in own.group.reads if (link := guesser.moved(read))]
 
         def with_links(moved: Sequence[Link]) -> list[Link]:
@@ -185,9 +190,10 @@ class _Search:
         moves = [
             (own, link) for own, link in moves if link.names[0] not in inputs[0] and link.names[1] not in inputs[1]
         ]
-        if not moves:
+        order = Order(self.structures, [])
+        proposed = {link.names: link for _, link in moves if order.add(link)}
+        if not proposed:
             return
-        proposed = {link.names: link for _, link in moves}
         trial = self._measure(with_links(list(proposed.values())))
         healing = {link.names for own, link in moves if self._is_healed(own, trial)}
         needed = [link for names, link in proposed.items() if names in healing]
