@@ -111,6 +111,13 @@ def test_nothing_is_written_past_the_end(count):
     assert buffer.tolist() == [77] * 50 + [1] * count + [77] * (150 - count)
 
 
+@pytest.mark.parametrize("offset", [0, 1])
+def test_results_too_large_for_the_cache(offset):
+    x = np.arange(3_000_001, dtype=np.int32)
+    assert np.array_equal(tk.cast(x, "float64", out=np.zeros(x.size + offset)[offset:]), x)
+    assert np.array_equal(tk.dequantize(tk.Quantized(x, tk.Quantization(1.0)), "float64"), x)
+
+
 def test_out_may_be_strided_or_overlap():
     x = np.arange(100, dtype=np.float32)
     out = np.zeros(200, np.float16)[::2]

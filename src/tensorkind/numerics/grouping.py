@@ -33,7 +33,11 @@ class Walk(NamedTuple):
     """What is fixed in a kernel's code."""
 
     per_lane: bool  # neighbouring elements have different parameters
-    width: int  # elements in a step
+    long: bool  # runs take many steps
+
+    @property
+    def width(self) -> int:
+        return 4 * _SHORT_RUN if self.long else _SHORT_RUN
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Grouping:
     def walk(self) -> Walk:
         per_lane = self.grid.run == 1
         long = self.axis is None or (self.grid.row if per_lane else self.grid.run) >= _LONG_ROW // 2
-        return Walk(per_lane, 64 if long else _SHORT_RUN)
+        return Walk(per_lane, long)
 
     def expand(self, parameters: Array) -> Array:
         if self.repeats == self.copies == 1:

@@ -102,7 +102,8 @@ def _affine(
                 if how.narrow_quotient:
                     values = decode(program, Encoder(program, how.source, "infinity").encode(values), how.source)
                 encoder = Encoder(program, how.target, "saturate", Rounder(how.rounding), zero_point=zero)
-            step.store(out, encoder.encode(values), start + run.offset)
+            store = step.store_result if how.walk.long else step.store
+            store(out, encoder.encode(values), start + run.offset)
             encoder.report(step, start + run.offset)
 
 
@@ -118,7 +119,7 @@ def _range(
     highs: Memory,
     *grid: Lanes,
 ) -> None:
-    per_lane, width = walk
+    per_lane, width = walk.per_lane, walk.width
     with _each_run(program, Grid(*grid), start, count, per_lane) as run:
         low, high = (program.variable(0, element, width) for _ in range(2))
         for step in program.steps(run.length, width):

@@ -44,5 +44,5 @@ def _cast(
             values = select(values < normal, select(values > target.min, values.like(normal), target.min), values)
         random_bits = noise(seed, start + step.index, _WIDTH) if rule.rounding == "stochastic" else None
         encoder = Encoder(program, target, rule.overflow, Rounder(rule.rounding, random_bits), rule.nan_code)
-        step.store(out, encoder.encode(values, source), start)
+        step.store_result(out, encoder.encode(values, source), start)
         encoder.report(step, start)

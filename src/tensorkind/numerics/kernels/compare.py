@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain
 from typing import NamedTuple
 
 from tensorkind.dtypes import DType, FloatFormat, Kind
@@ -100,19 +99,26 @@ class _Totals:
             program.variable(0, "f64", _WIDTH) for _ in range(7)
         )
 
-    def add(self, pairs: _Pairs) -> None:
-        error, size = _modulus(pairs.gaps), _modulus(pairs.wanted)
+    def sets_record(self, error: Lanes, size: Lanes) -> Lanes:
+        """Whether a relative error is the largest so far. Few are, which spares nearly every division."""
+        return ~(error <= self._relative.value * size)
+
+    def add_relative(self, error: Lanes, size: Lanes) -> None:
+        with self._program.when(self.sets_record(error, size).any(), rare=True):
+            self._relative.value = select(size > 0, error / size, 0).at_least(self._relative.value)
+
+    def add(self, error: Lanes, size: Lanes, found: list[Lanes], wanted: list[Lanes]) -> None:
         self._absolute.value = self._absolute.value.at_least(error)
         self._steps.value = self._steps.value.at_least(_steps(error, size, self._coarser))
-        with self._program.when((error > self._relative.value * size).any(), rare=True):  # spares most divisions
-            self._relative.value = select(size > 0, error / size, 0).at_least(self._relative.value)
-        for found, wanted, gap in zip(pairs.found, pairs.wanted, pairs.gaps, strict=True):
-            if self._scale is not None:
-                found, wanted = found * self._scale, wanted * self._scale
-                gap = found - wanted if self._coarser else gap * self._scale  # the first cannot overflow
-            factors = [(wanted, wanted), (gap, gap), (found, found), (found, wanted)]
-            for energy, (one, other) in zip(self._energies, factors, strict=True):
-                energy.value = one.multiply_add(other, energy.value)
+        gaps = [error]
+        if self._scale is not None:
+            found, wanted, gaps = ([part * self._scale for part in parts] for parts in (found, wanted, gaps))
+            if self._coarser:  # the error itself may have overflowed
+                gaps = [left - right for left, right in zip(found, wanted, strict=True)]
+        factors = [(wanted, wanted), (gaps, gaps), (found, found), (found, wanted)]
+        for energy, sides in zip(self._energies, factors, strict=True):
+            for left, right in zip(*sides, strict=True):
+                energy.value = left.multiply_add(right, energy.value)
 
     def results(self, eps: float) -> list[Lanes]:
         maxima = [self._absolute.value.max(), self._relative.value.max(), self._steps.value.max() / eps]
@@ -152,22 +158,24 @@ def _compare(
         if actual_type == expected_type:
             changed_bits.value |= actual.codes ^ expected.codes
         pairs = _Pairs.of(actual, expected, step.only(program.constant(1, "u1", _WIDTH)))
-        finite = [[Variable(part) for part in parts] for parts in pairs]
         error, size = _modulus(pairs.gaps), _modulus(pairs.wanted)
+        finite = [Variable(each) for each in (error, size, *pairs.found, *pairs.wanted)]
         suspect = ~(size.multiply_add(-rtol, error) <= atol)  # beyond the tolerance, or not finite
-        with program.when(suspect.any()):
+        with program.when((suspect | totals.sets_record(error, size)).any()):
             wrong = Variable(suspect & (_steps(error, size, coarser) > ulps * eps) if by_ulps else suspect)
             with program.when((~error.is_finite()).any(), rare=True):
                 special, lone_nan, lone_infinity = pairs.specials()
                 nans.value += lone_nan.count()
                 infinities.value += lone_infinity.count()
                 wrong.value = select(special, lone_nan | lone_infinity, wrong.value)
-                for part in chain(*finite):
+                for part in finite:
                     part.value = select(special, 0, part.value)
             mismatches.value += wrong.value.count()
             with program.when(first.value.equals(count) & wrong.value.any(), rare=True):
                 first.value = step.index + wrong.value.first()
-        totals.add(_Pairs(*([part.value for part in parts] for parts in finite)))
+            totals.add_relative(finite[0].value, finite[1].value)
+        error, size, *parts = (each.value for each in finite)
+        totals.add(error, size, parts[:part_count], parts[part_count:])
 
     changed = changed_bits.value.differs(0).any().to("i64")
     return [changed, start + first.value, mismatches.value, nans.value, infinities.value, *totals.results(eps)]

@@ -14,7 +14,9 @@ from tensorkind.numerics.kernels.lanes import Lanes, Operand, call_intrinsic, ll
 
 PREFETCH_DISTANCE = 8192  # bytes; hardware prefetchers stop at the end of a page
 _CACHE_LINE = 64
-_LONG_RUN = 1 << 18
+_LONG_RUN = 1 << 18  # elements
+_CACHED_RESULT = 8 << 20  # bytes
+_ARRAY_ALIGNMENT = 16  # what NumPy gives, and the least that a store past the cache needs
 _UNALIGNED = ir.IntType(32)(1)
 _READ_DATA_INTO_L2 = [ir.IntType(32)(flag) for flag in (0, 2, 1)]
 
@@ -48,6 +50,24 @@ class Memory:
         else:
             arguments = [values.value, pointer, _UNALIGNED, mask.value]
             call_intrinsic(self.builder, f"masked.store.{values.suffix}.p0", ir.VoidType(), arguments)
+
+    def store_result(self, index: Lanes, values: Lanes, mask: Lanes | None = None) -> None:
+        """`store`, for a long run. Far into a result, lines go past the cache and are not read before being written.
+
+        Such stores are weakly ordered, until the lock that Python takes when the kernel returns.
+        """
+        if mask is not None:
+            self.store(index, values, mask)
+            return
+        pointer = self._pointer(index, values.element, values.width)
+        aligned = (index.wrap(self.builder.ptrtoint(pointer, index.value.type)) & _ARRAY_ALIGNMENT - 1).equals(0)
+        far = index >= _CACHED_RESULT * 8 // values.bits
+        with self.builder.if_else((far & aligned).value) as (streaming, caching):
+            with streaming:
+                store = self.builder.store(values.value, pointer, align=_ARRAY_ALIGNMENT)
+                store.set_metadata("nontemporal", self.builder.module.add_metadata([ir.IntType(32)(1)]))
+            with caching:
+                self.store(index, values)
 
     def _prefetch(self, index: Lanes, element: str, width: int) -> None:
         """Asks for the vector that the loop will reach a little later. Addresses past the end are harmless."""
@@ -107,6 +127,9 @@ class Step:
 
     def store(self, memory: Memory, values: Lanes, offset: Operand = 0) -> None:
         memory.store(self.index + offset, values, self.mask)
+
+    def store_result(self, memory: Memory, values: Lanes, offset: Lanes) -> None:
+        memory.store_result(self.index + offset, values, self.mask)
 
     def only(self, condition: Lanes) -> Lanes:
         """`condition`, but false past the end."""
