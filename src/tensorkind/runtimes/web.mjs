@@ -41,13 +41,20 @@ const methods = {
       logSeverityLevel: 4,
       externalData: Object.entries(files).map(([location, file]) => ({ path: location, data: fs.readFileSync(file) })),
     });
+    // The runtime refuses most types that it cannot return when it loads, but these only after it has run.
+    const packed = session.outputMetadata.find(({ type }) => type === "int4" || type === "uint4");
+    if (packed) {
+      await session.release();
+      throw new Error(`unsupported data type: ${packed.type}`);
+    }
     sessions.set(key, session);
-    return [{}, []];
+    const containers = [...session.inputMetadata, ...session.outputMetadata].filter(({ isTensor }) => !isTensor);
+    return [{ containers: containers.map(({ name }) => name) }, []];
   },
 
   async run({ key, inputs, outputs }, buffers) {
     const feeds = Object.fromEntries(inputs.map((input, i) => [input.name, toTensor(ort.Tensor, input, buffers[i])]));
-    const results = await sessions.get(key).run(feeds);
+    const results = await sessions.get(key).run(feeds, outputs);
     const encoded = outputs.map((name) => fromTensor(results[name]));
     return [{ outputs: encoded.map(([header]) => header) }, encoded.map(([, bytes]) => bytes)];
   },
@@ -62,7 +69,8 @@ async function answer({ method, released, ...request }, buffers) {
     return await methods[method](request, buffers);
   } catch (error) {
     // A C++ exception that escapes from WebAssembly arrives as its address.
-    return [{ error: typeof error === "number" ? "an exception in WebAssembly" : String(error?.message ?? error) }, []];
+    const words = typeof error === "number" ? "an exception in WebAssembly" : String(error?.message ?? error);
+    return [{ error: words.replace(/^.*ERROR_MESSAGE: /, "") }, []];
   }
 }
 

@@ -12,13 +12,17 @@ from typing import Any, BinaryIO, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorkind.dtypes import Kind, dtype
+from tensorkind.dtypes import DType, Kind, dtype
+from tensorkind.errors import InputError, ModelError
 from tensorkind.files.onnx_model import read_onnx_model, tensors_of
 from tensorkind.files.onnx_proto import external_range, schema
+from tensorkind.graphs.formats import read_graph
+from tensorkind.graphs.targets import view_for
 from tensorkind.graphs.view import Source
 from tensorkind.numerics.pack import pack, unpack
 from tensorkind.runtimes.install import find_node, find_web_package
 from tensorkind.runtimes.protocol import Options, Value
+from tensorkind.runtimes.web_bridge import CARRIER, bridge, outer_name
 
 Header = dict[str, Any]
 Bytes = NDArray[np.uint8]
@@ -79,36 +83,65 @@ class WebSession:
         self.notes: tuple[str, ...] = ()
         self._source, self._node = source, _node()
         self._key = next(self._node.keys)
-        content, files = _with_data_files(source)
+        weakref.finalize(self, self._node.released.append, self._key)
+        if isinstance(source.content, bytes):
+            proto, folder = schema.ModelProto.FromString(source.content), source.folder
+        else:
+            model = read_onnx_model(source.content, source.label)
+            proto, folder = model.proto, model.folder
+        # WebAssembly opens no files itself, so it is handed the one behind each external data location.
+        locations = {external_range(tensor, source.label)[0] for tensor in tensors_of(proto) if tensor.data_location}
+        files = {location: str(Path(folder or "", location)) for location in locations}
         optimize = "reference" not in map(str.lower, options.flags)
         request = {"key": self._key, "optimize": optimize, "threads": options.threads, "files": files}
-        self._node.call("load", request, [np.frombuffer(content, np.uint8)])
-        weakref.finalize(self, self._node.released.append, self._key)
+
+        def create() -> Header:
+            return self._node.call("load", request, [np.frombuffer(proto.SerializeToString(), np.uint8)])[0]
+
+        self._bridged: dict[str, DType] = {}
+        try:
+            reply = create()
+        except RuntimeError as error:
+            if not str(error).startswith("unsupported data type"):
+                raise
+            if not source.is_variant:
+                raise _cannot_bind(source) from None
+            self._bridged = bridge(proto)
+            reply = create()
+        self._containers = set(reply["containers"])
+        if self._containers and not source.is_variant:
+            raise _cannot_bind(source)
 
     def run(self, inputs: Sequence[Value]) -> list[Value]:
-        given = [(name, value) for name, value in zip(self._source.binding, inputs, strict=True) if value is not None]
-        encoded = [encode_tensor(value) for _, value in given]
-        headers = [header | {"name": name} for (name, _), (header, _) in zip(given, encoded, strict=True)]
-        request = {"key": self._key, "inputs": headers, "outputs": self._source.outputs}
-        reply, buffers = self._node.call("run", request, [data for _, data in encoded])
-        return list(map(decode_tensor, reply["outputs"], buffers))
+        headers, buffers = [], []
+        for name, value in zip(self._source.binding, inputs, strict=True):
+            if value is not None:
+                header, data = encode_tensor(value.astype(CARRIER.numpy) if name in self._bridged else value)
+                headers.append(header | {"name": self._outer(name)})
+                buffers.append(data)
+        # JavaScript cannot read a sequence, so an inner one comes back empty.
+        wanted = [name for name in self._source.outputs if name not in self._containers]
+        request = {"key": self._key, "inputs": headers, "outputs": list(map(self._outer, wanted))}
+        reply, buffers = self._node.call("run", request, buffers)
+        results = dict(zip(wanted, map(decode_tensor, reply["outputs"], buffers), strict=True))
+        results |= {name: results[name].astype(self._bridged[name].numpy) for name in self._bridged.keys() & wanted}
+        return [results.get(name, []) for name in self._source.outputs]
+
+    def _outer(self, name: str) -> str:
+        return outer_name(name) if name in self._bridged else name
 
 
-def _with_data_files(source: Source) -> tuple[bytes, dict[str, str]]:
-    """The model, and the file behind each external data location in it: WebAssembly opens no files itself."""
-    if isinstance(source.content, bytes):
-        proto, folder = schema.ModelProto.FromString(source.content), source.folder
-    else:
-        model = read_onnx_model(source.content, source.label)
-        proto, folder = model.proto, model.folder
-    locations = {external_range(tensor, source.label)[0] for tensor in tensors_of(proto) if tensor.data_location}
-    return proto.SerializeToString(), {location: str(Path(folder or "", location)) for location in locations}
+def _cannot_bind(source: Source) -> ModelError:
+    problems = view_for(read_graph(source.content, label=source.label), "web").problems
+    return ModelError(" ".join(problems) or "onnxruntime-web cannot bind the type of one of its outputs.")
 
 
 def encode_tensor(value: NDArray[Any]) -> tuple[Header, Bytes]:
     element = dtype(value.dtype)
     header = {"type": element.spelling("web"), "dims": value.shape, "arrayName": element.spelling("typedarray")}
     if element.kind is Kind.STRING:
+        if any("\0" in text for text in value.flat):
+            raise InputError("a string holds a NUL character, at which onnxruntime-web would cut it short.")
         return header | {"strings": value.ravel().tolist()}, np.empty(0, np.uint8)
     return header, pack(value)
 
