@@ -32,3 +32,8 @@ from .runtimes.custom_operators import custom_operator as custom_operator
 from .api import Report as Report
 from .api import assert_models_agree as assert_models_agree
 from .api import check as check
+from .files.convert import convert as convert
+from .files.diff import diff as diff
+from .files.store import TensorFile as TensorFile
+from .files.store import load as load
+from .files.store import save as save

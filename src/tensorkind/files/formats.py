@@ -1,6 +1,7 @@
 """Which module reads and writes which file.
 
-A format's module has `read(path, hint) -> Contents`, `write(path, contents)`, or both. Modules load on first use.
+A format's module has `read(path, hint) -> Contents`, `write(path, contents)`, or both. One that writes several
+files also has `outputs(path)`. Modules load on first use.
 """
 
 from __future__ import annotations
@@ -33,6 +34,11 @@ class Format:
 
     def write(self, path: Path, contents: Contents) -> None:
         import_module(f"tensorkind.files.{self.module}").write(path, contents)
+
+    def outputs(self, path: Path) -> list[Path]:
+        """The files that writing to `path` would now replace."""
+        module = import_module(f"tensorkind.files.{self.module}")
+        return list(module.outputs(path)) if hasattr(module, "outputs") else [path]
 
 
 SHARDED = Format("sharded safetensors", "sharded", (".safetensors.index.json",))

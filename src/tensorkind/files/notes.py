@@ -19,6 +19,7 @@ from tensorkind.errors import InputError
 from tensorkind.files.limits import check_bytes, checked_shape, subject
 from tensorkind.files.tensors import Contents, Scaling, Tensor
 from tensorkind.files.values import Elementwise
+from tensorkind.numerics.arrays import part_type
 
 KEY = "tensorkind"
 VERSION = 1
@@ -38,7 +39,7 @@ def encode(contents: Contents, carry: Callable[[Tensor], Tensor], *, single: boo
         carried = carry(tensor)
         record: Record = {}
         if carried.name != tensor.name:
-            carried = carried if single else replace(carried, name=_unused(carried.name, taken))
+            carried = carried if single else replace(carried, name=unused(carried.name, taken))
             record["name"] = tensor.name
         stored.append(carried)
         if tensor.description:
@@ -54,7 +55,7 @@ def encode(contents: Contents, carry: Callable[[Tensor], Tensor], *, single: boo
         record: Record = {key: getattr(scaling, key) for key in ("axis", "block", "scheme", "global_scale")}
         for key, part in (("scale", scaling.scale), ("zero_point", scaling.zero_point)):
             if part.shape and not single:
-                record[key] = add(replace(part, name=_unused(f"{tensor.name}_{key}".lstrip("_"), taken)))
+                record[key] = add(replace(part, name=unused(f"{tensor.name}_{key}".lstrip("_"), taken)))
             elif part.size > MAX_INLINE_SCALES:
                 raise InputError(
                     f"{subject(tensor.name)} has {part.size:,} scales, and a file of one tensor holds at most "
@@ -154,10 +155,8 @@ def decode(contents: Contents) -> Contents:
 def as_packed(tensor: Tensor) -> Tensor:
     """The same bytes in a common type: vectors and complex numbers gain an axis, all else is a row of uint8."""
     dtype = tensor.dtype
-    if dtype.is_vector:
-        return tensor.reinterpreted(dtype.scalar, (*tensor.shape, dtype.lanes))
-    if dtype.kind is Kind.COMPLEX:
-        return tensor.reinterpreted(SCALARS[f"float{dtype.bits // 2}"], (*tensor.shape, 2))
+    if (part := part_type(dtype)) != dtype:
+        return tensor.reinterpreted(part, (*tensor.shape, dtype.nbytes() // part.nbytes()))
     return tensor.reinterpreted(SCALARS["uint8"], (tensor.nbytes,))
 
 
@@ -170,7 +169,9 @@ def as_items(tensor: Tensor, dtype: DType) -> Tensor:
     def convert(array: Any) -> Any:
         return array.view(dtype.numpy) if bits else array.astype(dtype.numpy)
 
-    return replace(tensor, dtype=dtype, open=lambda: Elementwise(dtype, tensor.open(), convert), opaque=False)
+    return replace(
+        tensor, dtype=dtype, open=lambda: Elementwise(dtype, tensor.open(), convert, tensor.shape), opaque=False
+    )
 
 
 def _restore(stored: Tensor, record: Record) -> Tensor:
@@ -210,7 +211,7 @@ def _damaged() -> InputError:
     return InputError("the notes that tensorkind added to it are damaged")
 
 
-def _unused(name: str, taken: set[str]) -> str:
+def unused(name: str, taken: set[str]) -> str:
     free, number = name, len(taken)
     while free in taken:
         free, number = f"{name}_{number}", number + 1

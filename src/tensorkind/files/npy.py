@@ -23,7 +23,8 @@ from tensorkind.files.buffers import Buffer, as_bytes
 from tensorkind.files.limits import check_header_size, checked_shape, subject
 from tensorkind.files.streaming import write_packed
 from tensorkind.files.tensors import Contents, Hint, Tensor
-from tensorkind.files.values import Array, ArrayValues, PackedValues, Values, spans
+from tensorkind.files.values import ArrayValues, PackedValues, Values, spans
+from tensorkind.numerics.arrays import Array
 
 MAGIC = b"\x93NUMPY"
 NOTES_MAGIC = b"\x93TENSORKIND"
@@ -182,7 +183,7 @@ def _string_dtype(name: str, values: Values) -> np.dtype[Any]:
         texts = items.tolist()
         longest = max(longest, *map(len, texts))
         kinds |= {issubclass(kind, bytes) for kind in set(map(type, texts))}
-        nul = b"\0" if True in kinds else "\0"
+        nul: Any = b"\0" if True in kinds else "\0"
         if len(kinds) > 1 or (nul in nul[:0].join(texts) and any(text.endswith(nul) for text in texts)):
             raise InputError(
                 f"{subject(name)} has strings that end in NUL or mix text with bytes, which NumPy cannot hold; use .pb"

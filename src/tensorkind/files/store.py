@@ -39,7 +39,7 @@ class TensorFile(Mapping[str, Value]):
         self.format = file_format
         self.metadata: Mapping[str, str] = MappingProxyType(dict(contents.metadata))
         self.untyped = contents.untyped
-        self.parts = contents.parts
+        self.parts, self.shards = contents.parts, contents.shards
         self.tensors = {tensor.name: tensor for tensor in contents.tensors}
         if len(self.tensors) < len(contents.tensors):
             repeated, _ = Counter(tensor.name for tensor in contents.tensors).most_common(1)[0]
@@ -135,7 +135,7 @@ def write(path: str | os.PathLike[str], contents: Contents, file_format: formats
         if file_format.single and len(contents.tensors) != 1:
             raise InputError(
                 f"a {file_format.title} file holds one tensor, not {len(contents.tensors)}; "
-                "choose one with --include, or use .safetensors or .npz"
+                "choose one with --only, or use .safetensors or .npz"
             )
         file_format.write(target, contents)
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import BinaryIO, TypeVar
 
-from tensorkind.files.jobs import CORES, executor, ordered_map
+from tensorkind.files.jobs import executor, ordered_map
 from tensorkind.files.tensors import Tensor
 from tensorkind.files.values import SPAN, Values, spans
+from tensorkind.numerics.threads import get_threads
 
 Subject = TypeVar("Subject")
 Result = TypeVar("Result")
@@ -20,7 +21,7 @@ _BATCH_ELEMENTS = 4 * SPAN
 # Threads only contend for the interpreter lock on pieces smaller than this.
 _THREADED_FROM = 1 << 15
 # Memory bandwidth is used up long before a large machine's cores are, and each thread holds a few pieces.
-_THREADS = min(CORES, 6)
+_MAX_THREADS = 6
 
 
 def map_pieces(
@@ -38,8 +39,9 @@ def map_pieces(
     if len(first) < 2:
         yield from chain.from_iterable(map(run, first))
         return
-    with executor(workers=_THREADS) as pool:
-        yield from chain.from_iterable(ordered_map(pool, run, chain(_drain(first), batches), _THREADS + 2))
+    threads = min(get_threads(), _MAX_THREADS)
+    with executor(workers=threads) as pool:
+        yield from chain.from_iterable(ordered_map(pool, run, chain(_drain(first), batches), threads + 2))
 
 
 def write_packed(file: BinaryIO, placed: Iterable[tuple[Tensor, int]]) -> None:

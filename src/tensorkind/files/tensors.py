@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,12 +16,11 @@ from tensorkind.dtypes import dtype as find_dtype
 from tensorkind.errors import InputError
 from tensorkind.files.buffers import Buffer
 from tensorkind.files.limits import checked_shape, subject
-from tensorkind.files.values import Array, ArrayValues, PackedValues, Reinterpreted, Values
+from tensorkind.files.values import ArrayValues, Elementwise, PackedValues, Reinterpreted, Values
+from tensorkind.numerics.arrays import Array, as_array
+from tensorkind.numerics.quantized import Quantized
 
-if TYPE_CHECKING:
-    from tensorkind.numerics.quantized import Quantized
-
-Value: TypeAlias = "Array | Quantized"
+Value: TypeAlias = Array | Quantized
 
 
 @dataclass(frozen=True)
@@ -89,11 +88,11 @@ class Tensor:
     @classmethod
     def of(cls, name: str, value: Any) -> Tensor:
         """From an array, anything that NumPy makes one of, or a `Quantized`."""
-        if hasattr(value, "quantization"):
+        if isinstance(value, Quantized):
             scaling = Scaling.of(value.quantization, value.scheme, value.global_scale)
             return replace(cls.of(name, value.values), scaling=scaling)
-        array = np.asarray(value)
-        if array.dtype == object and not all(isinstance(item, str | bytes) for item in array.flat):
+        array = as_array(value)
+        if array.dtype == object and not all(issubclass(kind, str | bytes) for kind in set(map(type, array.flat))):
             raise InputError(f"{subject(name)} holds Python objects; expected numbers or strings")
         dtype = find_dtype(array.dtype)
         return cls(name, dtype, checked_shape(array.shape, name), partial(ArrayValues, dtype, array))
@@ -128,9 +127,10 @@ class Tensor:
         array = self.open().array()
         if self.scaling is None:
             return array
-        from tensorkind.numerics.quantized import Quantized
-
         return Quantized(array, self.scaling.quantization(), self.scaling.scheme, self.scaling.global_scale)
+
+    def reshaped(self, shape: tuple[int, ...]) -> Tensor:
+        return replace(self, shape=shape, open=lambda: Elementwise(self.dtype, self.open(), np.asarray, shape))
 
     def reinterpreted(self, dtype: DType, shape: tuple[int, ...]) -> Tensor:
         return replace(
@@ -144,6 +144,7 @@ class Contents:
     metadata: Mapping[str, str] = field(default_factory=dict)
     untyped: bool = False
     parts: tuple[Path, ...] = ()  # other files that were read: shards, external data, a folder's files
+    shards: Mapping[Path, Sequence[str]] = field(default_factory=dict)  # with the names of their tensors
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,14 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tensorkind.dtypes import DType, Kind
 from tensorkind.files.buffers import Buffer, Bytes, Spool, as_bytes
+from tensorkind.numerics.arrays import Array
 
-Array: TypeAlias = NDArray[Any]
 Box: TypeAlias = tuple[slice, ...]
 
 # Elements in one piece. A multiple of 8, so that a piece of any packed type starts on a byte.
@@ -54,7 +53,7 @@ class Values(ABC):
             return as_bytes(self.flat(start, stop))
         from tensorkind.numerics.pack import pack
 
-        return np.frombuffer(pack(self.flat(start, stop), self.dtype), np.uint8)
+        return pack(self.flat(start, stop), self.dtype)
 
     def array(self) -> Array:
         return self.flat(0, self.size).reshape(self.shape)
@@ -66,7 +65,7 @@ class Values(ABC):
         spool = Spool()
         for start, stop in spans(self.size):
             spool.write(self.flat(start, stop))
-        return np.frombuffer(spool.finish().data, self.dtype.numpy).reshape(self.shape)
+        return ItemValues(self.dtype, self.shape, spool.finish()).array()
 
 
 class PackedValues(Values):
@@ -85,6 +84,21 @@ class PackedValues(Values):
 
     def mapped(self) -> Array:
         return super().mapped() if self.dtype.is_packed else self.array()
+
+
+class ItemValues(Values):
+    """Elements in a buffer as an array holds them, one to an item."""
+
+    def __init__(self, dtype: DType, shape: tuple[int, ...], buffer: Buffer) -> None:
+        super().__init__(dtype, shape)
+        self._buffer = buffer
+
+    def flat(self, start: int, stop: int) -> Array:
+        native = self.dtype.numpy
+        return self._buffer.view(start * native.itemsize, stop * native.itemsize).view(native)
+
+    def mapped(self) -> Array:
+        return self.array()
 
 
 class Reinterpreted(Values):
@@ -135,8 +149,10 @@ class ArrayValues(Values):
 class Elementwise(Values):
     """Other values, each passed through a function."""
 
-    def __init__(self, dtype: DType, source: Values, function: Callable[[Array], Array]) -> None:
-        super().__init__(dtype, source.shape)
+    def __init__(
+        self, dtype: DType, source: Values, function: Callable[[Array], Array], shape: tuple[int, ...]
+    ) -> None:
+        super().__init__(dtype, shape)
         self._source = source
         self._function = function
 

@@ -56,7 +56,7 @@ class Evidence:
         same = (found == predicted) | (np.isnan(found) & np.isnan(predicted))
         return np.where(same, 0.0, np.nan_to_num(np.abs(found - predicted), nan=math.inf, posinf=math.inf))
 
-    def fits(self, predicted: Array, *, where: Array | None = None, needs: int = 3, slack: float = 0.0) -> bool:
+    def fits(self, predicted: Array, *, where: Array | None = None, needs: int = 3, slack: Array | float = 0.0) -> bool:
         """Whether a prediction of the found values removes nearly all of the error and adds next to none.
 
         It is judged at `where`, which must hold `needs` wrong values. `slack` is noise that the prediction brings.

@@ -157,7 +157,7 @@ def _orders(shape: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
 
 
 def _order_text(order: tuple[int, ...]) -> str:
-    layouts = {(0, 2, 3, 1): " (NCHW to NHWC)", (0, 3, 1, 2): " (NHWC to NCHW)"}
+    layouts: dict[tuple[int, ...], str] = {(0, 2, 3, 1): " (NCHW to NHWC)", (0, 3, 1, 2): " (NHWC to NCHW)"}
     return f"with the axes in the order {','.join(map(str, order))}{layouts.get(order, '')}"
 
 

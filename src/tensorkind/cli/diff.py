@@ -1,0 +1,45 @@
+from typing import Annotated
+
+import typer
+
+from tensorkind.cli.file_options import ClusterOption, DTypeOption, ShapeOption, parse_sizes
+from tensorkind.cli.output import JsonFlag, progress, show_json, write
+
+
+def command(
+    a: Annotated[str, typer.Argument(metavar="A", help="The reference: a tensor file, a folder or a model.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="What to compare with it, in any format.")],
+    rtol: Annotated[float | None, typer.Option(help="Relative tolerance. The types give the default.")] = None,
+    atol: Annotated[float | None, typer.Option(help="Absolute tolerance; --atol 0 asks for equal values.")] = None,
+    ulps: Annotated[float | None, typer.Option(help="Tolerance in steps of the coarser type.")] = None,
+    include: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Compare only these tensors.")] = None,
+    exclude: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Leave these tensors out.")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="List every tensor.")] = False,
+    dtype: DTypeOption = None,
+    shape: ShapeOption = None,
+    cluster: ClusterOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compare two tensor files. Exits with 0 if they agree, 1 if they differ, and 2 on trouble."""
+    from tensorkind.files.diff import diff
+    from tensorkind.reports.file_diff import diff_document, diff_lines
+
+    with progress("Comparing") as advance:
+        result = diff(
+            a,
+            b,
+            rtol=rtol,
+            atol=atol,
+            ulps=ulps,
+            include=include or (),
+            exclude=exclude or (),
+            dtype=dtype,
+            shape=parse_sizes(shape),
+            cluster=cluster,
+            progress=advance,
+        )
+    if as_json:
+        show_json(diff_document(result))
+    else:
+        write("\n".join(diff_lines(result, everything=everything)) + "\n")
+    raise typer.Exit(0 if result.ok else 1)

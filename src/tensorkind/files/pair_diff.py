@@ -1,0 +1,193 @@
+"""Compares and explains pairs of stored tensors, piece by piece."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from tensorkind.dtypes import DType, Kind
+from tensorkind.files.scaled import RealValues, dequantized
+from tensorkind.files.streaming import Progress, map_pieces
+from tensorkind.files.tensors import Tensor
+from tensorkind.files.values import Values
+from tensorkind.numerics.arrays import Array, index_of
+from tensorkind.numerics.compare import compare, default_tolerance
+from tensorkind.numerics.comparison import Comparison
+from tensorkind.numerics.explain import Cause, explain
+
+
+class Tolerance(NamedTuple):
+    rtol: float | None = None
+    atol: float | None = None
+    ulps: float | None = None
+
+
+@dataclass(frozen=True)
+class TensorDiff:
+    name: str
+    verdict: Literal["identical", "agree", "differ"]
+    a_type: str
+    b_type: str
+    a_shape: tuple[int, ...]
+    b_shape: tuple[int, ...]
+    comparison: Comparison | None = None  # None if the bytes are equal, or the shapes or kinds of type are not
+    causes: tuple[Cause, ...] = ()
+
+    @property
+    def severity(self) -> float:
+        """Orders tensors from the least changed to the most."""
+        if self.comparison is None:
+            return math.inf if self.verdict == "differ" else -math.inf
+        lost = self.comparison.nan_mismatches or self.comparison.inf_mismatches
+        return math.inf if lost else -self.comparison.snr_db
+
+
+@dataclass(frozen=True)
+class Pair:
+    a: Tensor
+    b: Tensor
+
+    @property
+    def name(self) -> str:
+        return self.a.name or self.b.name
+
+    @property
+    def kinds_match(self) -> bool:
+        a, b = self.a.dtype, self.b.dtype
+        return (a.kind is Kind.STRING, a.is_vector, a.lanes) == (b.kind is Kind.STRING, b.is_vector, b.lanes)
+
+    def as_stored(self) -> Pair:
+        """A dump in a quantised tensor's own type holds its stored values, not its real ones."""
+        if self.a.dtype != self.b.dtype:
+            return self
+        return Pair(replace(self.a, scaling=None), replace(self.b, scaling=None))
+
+    def result(self, verdict: Literal["identical", "agree", "differ"], comparison: Comparison | None) -> TensorDiff:
+        return TensorDiff(
+            self.name, verdict, self.a.type_name, self.b.type_name, self.a.shape, self.b.shape, comparison
+        )
+
+
+def compare_pairs(pairs: Sequence[Pair], tolerance: Tolerance, progress: Progress | None) -> list[TensorDiff]:
+    comparable = {at: pair for at, pair in enumerate(pairs) if pair.kinds_match and pair.a.shape == pair.b.shape}
+    total, done = sum(pair.a.size for pair in comparable.values()), 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        if progress:
+            progress(min(done, total), total)
+
+    # Equal bytes need no arithmetic, and no kernel has to be loaded for them.
+    alike = {at: pair for at, pair in comparable.items() if _stored_alike(pair)}
+    unequal: set[int] = set()
+
+    def same_bytes(subject: tuple[int, Values, Values], start: int, stop: int) -> int:
+        at, a, b = subject
+        if at not in unequal and _equal(a.packed(start, stop), b.packed(start, stop)):
+            return stop - start
+        unequal.add(at)
+        return 0
+
+    for count in map_pieces(same_bytes, (((at, p.a.open(), p.b.open()), p.a.size) for at, p in alike.items())):
+        advance(count)
+
+    def measure(subject: tuple[int, Values, Values], start: int, stop: int) -> tuple[int, int, Comparison]:
+        at, a, b = subject
+        return at, stop - start, _compare_piece(pairs[at], a, b, start, stop, tolerance)
+
+    rest = ((at, pair) for at, pair in comparable.items() if at in unequal or at not in alike)
+    opened = (((at, dequantized(p.a).open(), dequantized(p.b).open()), p.a.size) for at, p in rest)
+    measured: dict[int, Comparison] = {}
+    for at, count, piece in map_pieces(measure, opened):
+        measured[at] = measured[at].merge(piece) if at in measured else piece
+        advance(count)
+    return [
+        _judged(pair, measured.get(at)) if at in comparable else pair.result("differ", None)
+        for at, pair in enumerate(pairs)
+    ]
+
+
+def explained(pair: Pair, result: TensorDiff) -> TensorDiff:
+    if not pair.kinds_match or pair.a.size != pair.b.size or pair.a.dtype.kind is Kind.STRING:
+        return result
+    if pair.a.shape != pair.b.shape:
+        flat = Pair(*(side.reshaped((side.size,)) for side in (dequantized(pair.a), dequantized(pair.b))))
+        if compare_pairs([flat], Tolerance(), None)[0].verdict != "differ":
+            return replace(result, causes=(Cause("reshaped", "the same values in the same order, in another shape"),))
+    if _stored_alike(pair):
+        pair = pair.as_stored()
+    step = limits = None
+    if pair.b.scaling and pair.b.dtype.is_integer and pair.b.scaling.axis is None:
+        parameters = pair.b.scaling.quantization()
+        step, zero = float(parameters.scale), int(parameters.zero_point)
+        limits = ((pair.b.dtype.min - zero) * step, (pair.b.dtype.max - zero) * step)
+    actual, expected = (dequantized(side).open().mapped() for side in (pair.b, pair.a))
+    return replace(result, causes=explain(actual, expected, step=step, limits=limits))
+
+
+def _stored_alike(pair: Pair) -> bool:
+    """Whether equal bytes mean equal tensors."""
+    a, b = pair.a, pair.b
+    if a.dtype != b.dtype or a.dtype.kind is Kind.STRING or a.type_name != b.type_name:
+        return False
+    if a.scaling is None or b.scaling is None:
+        return True
+    return a.scaling.global_scale == b.scaling.global_scale and a.scaling.quantization() == b.scaling.quantization()
+
+
+def _equal(a: Array, b: Array) -> bool:
+    if len(a) < 4096 or len(a) % 8:
+        return a.tobytes() == b.tobytes()
+    return bool((a.view(np.uint64) == b.view(np.uint64)).all())
+
+
+def _compare_piece(pair: Pair, a: Values, b: Values, start: int, stop: int, tolerance: Tolerance) -> Comparison:
+    expected, actual = a.flat(start, stop), b.flat(start, stop)
+    if tolerance != Tolerance():
+        return compare(actual, expected, **tolerance._asdict())
+    if pair.a.type_name == pair.b.type_name:
+        # Like integers, the codes of 8 bits or fewer are too far apart for a neighbour to count as the same.
+        is_coarse = pair.a.dtype.bits <= 8 and pair.a.scaling is None
+        return compare(actual, expected, atol=0 if is_coarse else None)
+    result = compare(actual, expected)
+    scaled = [(side, tensor.dtype) for side, tensor in ((a, pair.a), (b, pair.b)) if isinstance(side, RealValues)]
+    if result.ok or not scaled or Kind.COMPLEX in (a.dtype.kind, b.dtype.kind):
+        return result
+    # Quantisation explains an error of up to the element type's own rounding, in units of each element's scale.
+    allowance = np.zeros(stop - start, np.float32)
+    rtol = result.rtol
+    for side, dtype in scaled:
+        allowance += np.nan_to_num(side.steps(start, stop), posinf=0) * _rounding_error(dtype, pair)
+        rtol += default_tolerance(dtype)[0]
+    allowance = np.maximum(allowance, max(result.atol, 1e-30))
+    with np.errstate(all="ignore"):
+        in_steps = compare(*(side.astype(np.float64) / allowance for side in (actual, expected)), rtol=rtol, atol=1.001)
+    return replace(result, mismatches=in_steps.mismatches, first_mismatch=in_steps.first_mismatch)
+
+
+def _rounding_error(dtype: DType, pair: Pair) -> float:
+    if dtype.float_format:
+        return dtype.float_format.smallest_positive / 2
+    # mxint8 may clip a block's largest value by one step.
+    return 1.0 if "mxint8" in (pair.a.type_name, pair.b.type_name) else 0.5
+
+
+def _judged(pair: Pair, comparison: Comparison | None) -> TensorDiff:
+    same_type = pair.a.type_name == pair.b.type_name
+    if comparison is None:
+        return pair.result("identical" if same_type else "agree", None)
+    shape = pair.a.shape + comparison.shape[1:]
+    first = comparison.first_mismatch
+    if first is not None:
+        first = index_of(first[0], pair.a.shape) + first[1:]
+    comparison = replace(comparison, shape=shape, first_mismatch=first)
+    if not comparison.ok:
+        return pair.result("differ", comparison)
+    return pair.result(
+        "identical" if comparison.identical and same_type and not pair.a.scaling else "agree", comparison
+    )
