@@ -104,6 +104,15 @@ def test_large_arrays_of_every_layout(layout):
     assert np.array_equal(tk.cast(x, "float16", out=np.empty(x.shape, np.float16)), expected)
 
 
+@pytest.mark.parametrize("name", ["uint8", "bfloat16", "float32", "int64"])
+@given(shape=st.sampled_from([(131, 257), (5, 41, 99), (2, 17, 30, 33), (9, 1, 7, 300), (70, 3, 811)]), data=st.data())
+def test_any_transposition(name, shape, data):
+    x = tk.random(name, shape, seed=0).transpose(data.draw(st.permutations(range(len(shape)))))
+    x = x[tuple(data.draw(st.sampled_from([np.s_[:], np.s_[:], np.s_[::-1], np.s_[1:]])) for _ in shape)]
+    assert tk.pack(x).tobytes() == x.tobytes()
+    assert tk.pack(x.astype(x.dtype.newbyteorder())).tobytes() == x.tobytes()
+
+
 @pytest.mark.parametrize("count", [0, 1, 31, 32, 33, 95])
 def test_nothing_is_written_past_the_end(count):
     buffer = np.full(200, 77, np.int8)
@@ -129,7 +138,7 @@ def test_out_may_be_strided_or_overlap():
 def test_complex_numbers_and_vectors():
     assert tk.cast([1 + 2j, 1e39 - 3j], "complex64").tolist() == [1 + 2j, complex(inf, -3)]
     assert tk.cast(np.array([1 + 2j], ">c16"), "complex32").astype(complex).tolist() == [1 + 2j]
-    assert tk.cast([1, 2], "complex128").tolist() == [1, 2]
+    assert np.array_equal(tk.cast(np.arange(1_000_001), "complex64"), np.arange(1_000_001))
     assert tk.cast(3 + 0j, "int8") == 3
     assert tk.cast([1j, 0j], "bool").tolist() == [True, False]
     vectors = tk.as_vectors(np.float32([[1.5, 300, -1], [2, 3, 4]]))
@@ -172,6 +181,7 @@ def test_any_dlpack_producer():
         ([[1], [2, 3]], "int8", {}, InputError, "not a tensor"),
         ([2**70], "float32", {}, InputError, "64-bit"),
         (np.ma.array([1], mask=[1]), "int8", {}, InputError, "mask"),
+        ([1], "mxfp4", {}, DTypeError, "use quantize"),
         ([1], "int8x2", {}, DTypeError, "lanes"),
         ([1], "int8", {"rounding": "nearest"}, InputError, "nearest_even"),
         ([1], "int8", {"overflow": "nan"}, InputError, "saturate, wrap, error"),

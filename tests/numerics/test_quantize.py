@@ -168,6 +168,7 @@ def test_out():
         ("mxfp4", {"scale": 1}, "own scales"),
         ("nvfp4", {"global_scale": 0}, "global_scale"),
         ("mxfp5", {}, "block formats are"),
+        ("float8_e8m0fnu", {}, "no sign"),
         ("bool", {}, "integers or floats"),
     ],
 )

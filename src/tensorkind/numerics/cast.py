@@ -20,6 +20,7 @@ from tensorkind.numerics.arrays import (
     numeric_type,
     part_type,
 )
+from tensorkind.numerics.quantized import BLOCK_SCHEMES
 from tensorkind.numerics.rules import CastRules, Overflow, Rounding, cast_rule
 from tensorkind.numerics.tiles import TILE, Kernel, produce, run_tiles
 from tensorkind.numerics.vectors import format_value
@@ -39,13 +40,16 @@ def _plan(
 ) -> _Plan:
     from tensorkind.numerics.kernels.cast import cast_kernel
 
+    if name in BLOCK_SCHEMES:
+        raise DTypeError(f"Cannot cast to {name}, which also has scales; use quantize(x, {name!r}).")
     source, target = numeric_type(native, "cast"), numeric_type(name, "cast to")
     if source.is_vector and not target.is_vector:
         target = target.vector(source.lanes)
     if (source.is_vector, source.lanes) != (target.is_vector, target.lanes):
         raise DTypeError(f"Cannot cast {source} to {target}; expected as many lanes on both sides. See as_vectors.")
     parts = part_type(source.storage if source.bits == 48 else source), part_type(target)
-    kernel = cast_kernel(*parts, cast_rule(*parts, rounding, overflow, rules))
+    to_complex = target.kind is Kind.COMPLEX and source.kind is not Kind.COMPLEX
+    kernel = cast_kernel(*parts, cast_rule(*parts, rounding, overflow, rules), to_complex)
     return _Plan(
         kernel, target.numpy, native.isnative and (part_type(source), parts[1]) == (source, target), source, target
     )
@@ -90,7 +94,7 @@ def _noise_key(seed: int | None, rounding: Rounding | None) -> int:
 
 def _convert(plan: _Plan, key: int, rules: CastRules | None, array: Array, result: Array) -> None:
     from_complex, to_complex = plan.source.kind is Kind.COMPLEX, plan.target.kind is Kind.COMPLEX
-    values, codes = array, result
+    values = array
     if from_complex and not to_complex:
         values, imaginary = as_parts(array)[..., 0], as_parts(array)[..., 1]
         if plan.target.kind is Kind.BOOL:
@@ -103,13 +107,9 @@ def _convert(plan: _Plan, key: int, rules: CastRules | None, array: Array, resul
             )
     elif from_complex or plan.source.is_vector:
         values = as_parts(array)
-    elif to_complex:
-        codes = np.empty(array.shape, part_type(plan.target).numpy)
-    for refused in run_tiles(plan.kernel, (values,), codes, key):
+    for refused in run_tiles(plan.kernel, (values,), result, key):
         if refused >= 0:
             refuse(values, refused, part_type(plan.target))
-    if codes is not result:
-        as_parts(result)[..., 0], as_parts(result)[..., 1] = codes, 0
 
 
 def refuse(values: Array, position: int, target: DType) -> NoReturn:

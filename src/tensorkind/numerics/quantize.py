@@ -41,7 +41,8 @@ def _stored_type(name: DTypeLike) -> DType:
         dtype = find_dtype(name)
     except DTypeError as error:
         raise DTypeError(f"{error} The block formats are {', '.join(BLOCK_SCHEMES)}.") from None
-    _real_type(dtype.numpy)
+    if _real_type(dtype.numpy).is_float and dtype.min >= 0:
+        raise DTypeError(f"Cannot quantise to {dtype}, which has no sign and is meant for scales; use cast.")
     return dtype
 
 

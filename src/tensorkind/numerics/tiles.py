@@ -22,7 +22,8 @@ _Box = tuple[int, tuple[Any, ...]]  # the position of its first element in C ord
 # In elements. Neither depends on the number of threads, so neither do sums.
 TILE = 1 << 19  # long enough to pay for waking a thread
 _COPIED_TILE = 1 << 17  # stays in the cache between the copy and the kernel
-_FAR = 1024  # bytes
+_WORTH_A_KERNEL = 1 << 14
+_BLOCK, _SMALL_BLOCK = 16, 4  # sides of the squares that are transposed at once
 _LINE = 64  # tiles are whole vectors and cache lines
 
 
@@ -72,15 +73,38 @@ def produce(
 def contiguous(array: Array) -> Array:
     """The array in C order and native byte order; itself if it is so already."""
     if not array.dtype.isnative:
-        return contiguous(array.byteswap().view(array.dtype.newbyteorder("=")))
+        return array.astype(array.dtype.newbyteorder("="), order="C")
     if array.flags.c_contiguous:
         return array
     if array.itemsize not in (1, 2, 4, 8) or array.dtype.hasobject:
         return array.copy()
     bits = array.view(f"u{array.itemsize}")  # NumPy copies foreign types item by item
-    if array.size <= _COPIED_TILE and abs(array.strides[-1]) > _FAR:
-        bits = bits.copy("K")  # gathers whole cache lines, so that the transposing stays in the cache
-    return np.ascontiguousarray(bits).view(array.dtype)
+    result = np.empty(bits.shape, bits.dtype)
+    if array.size <= _COPIED_TILE:
+        _copy(bits, result)
+    else:
+        parallel_map(lambda box: _copy(bits[box[1]], result[box[1]]), _boxes(array.shape, 1))
+    return result.view(array.dtype)
+
+
+def _copy(source: Array, out: Array) -> None:
+    """NumPy moves a transposed array one element at a time, and misses the cache for each."""
+    size, last = source.itemsize, source.ndim - 1
+    down = max(range(last), key=lambda axis: source.shape[axis] * (source.strides[axis] == size), default=last)
+    side = min(source.shape[down], source.shape[last])
+    transposed = source.strides[down] == size != source.strides[last] and source.flags.aligned
+    if not transposed or side < _SMALL_BLOCK or source.size < _WORTH_A_KERNEL:
+        out[...] = source
+        return
+    from tensorkind.numerics.kernels.transpose import transpose_kernel
+
+    starts = np.zeros((1, 2), np.int64)
+    for axis in range(last):
+        if axis != down and source.shape[axis] > 1:
+            offsets = np.outer(np.arange(source.shape[axis]), (source.strides[axis] // size, out.strides[axis] // size))
+            starts = (starts[:, np.newaxis] + offsets).reshape(-1, 2)
+    plane = (source.shape[down], source.shape[last], source.strides[last] // size, out.strides[down] // size)
+    transpose_kernel(size, _BLOCK if side >= _BLOCK else _SMALL_BLOCK)((source, out, starts, len(starts), *plane))
 
 
 def memory_order(array: Array) -> list[int]:

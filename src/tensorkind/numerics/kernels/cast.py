@@ -18,9 +18,12 @@ _WIDTH = 32
 
 
 @cache
-def cast_kernel(source: DType, target: DType, rule: CastRule) -> Kernel:
-    """Takes (start, count, tile, out, seed), converts the tile into out[start:], and returns a refused index or -1."""
-    return build(_cast, (source, target, rule), "i64 i64 array array u64")
+def cast_kernel(source: DType, target: DType, rule: CastRule, to_complex: bool) -> Kernel:
+    """Takes (start, count, tile, out, seed), converts the tile into out[start:], and returns a refused index or -1.
+
+    With `to_complex`, an imaginary zero follows each value.
+    """
+    return build(_cast, (source, target, rule, to_complex), "i64 i64 array array u64")
 
 
 def _cast(
@@ -28,6 +31,7 @@ def _cast(
     source: DType,
     target: DType,
     rule: CastRule,
+    to_complex: bool,
     start: Lanes,
     count: Lanes,
     tile: Memory,
@@ -44,5 +48,10 @@ def _cast(
             values = select(values < normal, select(values > target.min, values.like(normal), target.min), values)
         random_bits = noise(seed, start + step.index, _WIDTH) if rule.rounding == "stochastic" else None
         encoder = Encoder(program, target, rule.overflow, Rounder(rule.rounding, random_bits), rule.nan_code)
-        step.store_result(out, encoder.encode(values, source), start)
+        codes = encoder.encode(values, source)
+        if to_complex:
+            pairs = codes.interleave(codes.like(0))
+            step.split(2).store_result(out, pairs, start * 2)
+        else:
+            step.store_result(out, codes, start)
         encoder.report(step, start)

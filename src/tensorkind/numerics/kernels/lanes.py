@@ -188,6 +188,9 @@ class Lanes:
         parts = self.bits // int(element[1:])
         return self.view(element).pick(range(parts - 1, self.width * parts, parts))
 
+    def interleave(self, other: Lanes) -> Lanes:
+        return self.pick([lane // 2 + lane % 2 * self.width for lane in range(2 * self.width)], other)
+
     def halves(self) -> tuple[Lanes, Lanes]:
         return self.pick(range(self.width // 2)), self.pick(range(self.width // 2, self.width))
 
