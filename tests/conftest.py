@@ -27,3 +27,8 @@ def cli():
         return subprocess.run(command, capture_output=True, text=True, timeout=600, check=False, **options)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def examples():
+    return Path(__file__).parents[1] / "examples"

@@ -98,7 +98,7 @@ def _plan_for(sides: tuple[Side, Side], pairing: Sequence[InputPair], feeding: F
     ignored = [name for name in left_out if name not in missing] + [name for name in results[0][1] if name not in taken]
     if ignored:
         notes += (f"Outputs that only one side has were not compared: {', '.join(ignored)}.",)
-    score = float(np.mean([max(agreement, 0) for _, agreement in paired.values()]))
+    score = float(np.mean([min(max(agreement, 0), _CONVINCING_DB) for _, agreement in paired.values()]))
     return Plan(dataset, tuple(link for link, _ in paired.values()), missing, results, score, notes)
 
 

@@ -12,7 +12,7 @@ from tensorkind.errors import Error
 
 EXIT_TROUBLE = 2
 # Each is a module of this package with a function `command`, or a Typer `app` if it has subcommands.
-SUBCOMMANDS = ("check", "run", "diff", "convert", "types", "runtimes")
+SUBCOMMANDS = ("check", "run", "diff", "convert", "inspect", "types", "runtimes")
 
 app = typer.Typer(
     help="Do two models compute the same thing, and if not, which operator is at fault?",

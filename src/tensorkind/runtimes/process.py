@@ -41,7 +41,7 @@ class Worker:
             "TMPDIR": scratch,
         }
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tensorkind.runtimes.worker", runtime, str(os.getpid())],
+            [sys.executable, "-P", "-m", "tensorkind.runtimes.worker", runtime, str(os.getpid()), scratch],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -46,24 +47,26 @@ class Requests:
         del self._sessions[key]
 
 
-def _leave_with_parent(parent: int) -> None:
+def _leave_with_parent(parent: int, scratch: str) -> None:
     while os.getppid() == parent:
         time.sleep(0.2)
+    shutil.rmtree(scratch, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
 
 
 def main() -> None:
-    runtime, parent = sys.argv[1], int(sys.argv[2])
+    runtime, parent, scratch = sys.argv[1], int(sys.argv[2]), sys.argv[3]
     # Runtimes print. Replies get the real standard output, and everything else goes to the log.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     if os.name == "posix":
-        threading.Thread(target=_leave_with_parent, args=(parent,), daemon=True).start()
+        threading.Thread(target=_leave_with_parent, args=(parent, scratch), daemon=True).start()
     requests = Requests(runtime)
     while True:
         try:
             method, arguments, timeout = receive(sys.stdin.buffer)
         except EOFError:
+            shutil.rmtree(scratch, ignore_errors=True)
             return
         # This ends a hang that holds the interpreter lock, should the parent no longer be there to end it.
         faulthandler.dump_traceback_later(timeout + _GRACE_SECONDS, exit=True)

@@ -16,7 +16,7 @@ from tensorkind.numerics.explain import Cause, explain
 _PLAIN_SEVERITY = 2.0
 _PLAIN_SNR_DB, _PLAIN_PEAK_SHARE = 60.0, 1e-2
 # Noise overshoots calibrated ranges, so clipping counts only if it is this heavy even on the mildest sample.
-_FAULTY_CLIPPING_DB, _SUSPECT_CLIPPING_DB = 10.0, 16.0
+_FAULTY_CLIPPING_DB, _SUSPECT_CLIPPING_DB = 12.0, 26.0
 _WIDE_GROUP_DB, _WIDE_GROUP_SEVERITY = 12.0, 3.0
 _VISIBLE_BIAS, _UNUSED_RANGE = 0.1, 0.25
 _MOST_EXPLAINED = 16

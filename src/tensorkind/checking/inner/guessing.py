@@ -1,5 +1,6 @@
 """Pairs by structure what a fault keeps from pairing by value. Own errors then bear a guess out or refute it."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from itertools import product
 
@@ -37,7 +38,7 @@ class Guesser:
         for skippable in _SKIPPABLE:
             if found := self._twins(group, skippable, None):
                 return found
-        return []
+        return self._before_twins(group)
 
     def hidden(self, group: Group) -> list[Link]:
         """Links for layers with different values inside a group that looks healthy, as behind a saturated softmax."""
@@ -63,6 +64,18 @@ class Guesser:
             options, key=lambda option: (option[0], -max(accumulated_db(option[1], self._seen), _RESEMBLANCE_DB))
         )
         return [link for _, link in ranked if self._order.add(link)]
+
+    def _before_twins(self, group: Group) -> list[Link]:
+        """Where the first operators are not alike, as an LSTM and its unrolled form, the input of a later layer."""
+        layers = [[(self._weight_count(side, op), op) for op in group.spans[side].having(*PRODUCTS)] for side in (0, 1)]
+        counts = [Counter(count for count, _ in side) for side in layers]
+        for (count, ours), (other, theirs) in product(*layers):
+            if count and count == other and counts[0][count] == counts[1][count] == 1:
+                names = ours.inputs[0], theirs.inputs[0]
+                is_observed = all(name in s.observed for s, name in zip(self._structures, names, strict=True))
+                if is_observed and (link := self._link(names, ())) and self._order.add(link):
+                    return [link]
+        return []
 
     def _heads(
         self, side: int, span: Span, skippable: Collection[Role]

@@ -76,9 +76,11 @@ class Bench:
         errors = {group.link.names: OwnError(group) for group in groups}
         if not groups:
             return errors
-        # Where no tensor has to be rounded for the other side's sake, the lead's values are already its answer.
-        cuts_lead = isinstance(self.sides[self.lead], ModelSide) and any(
-            link.reference.grid != link.candidate.grid and not link.coarser.is_exact for link in links
+        # Unless a tensor has to be rounded for the other side's sake, the lead's values are already its answer. But
+        # cutting changes how a runtime optimises, and equal models must stay equal.
+        cuts_lead = isinstance(self.sides[self.lead], ModelSide) and (
+            any(link.reference.grid != link.candidate.grid and not link.coarser.is_exact for link in links)
+            or all(_are_equal(link, self.seen[0]) for link in links)
         )
         with ExitStack() as stack:
             runs = {}
