@@ -31,15 +31,13 @@ def show(view: TargetView) -> list[RenderableType]:
     )
     lines: list[RenderableType] = [verdict, *(f"  {printable(line)}" for line in (*view.problems, *view.notes))]
     if view.facts:
-        lines.append(f"  {_listed(view.facts)}")
-    listing = table("", "name", "declared", f"for {view.title}")
-    for side, features in (("input", view.inputs), ("output", view.outputs)):
+        lines += ["", _listing(view.facts)]
+    for side, features in (("Input", view.inputs), ("Output", view.outputs)):
         for feature in features:
-            seen = Text(_listed(feature.facts))
-            if feature.problem:
-                seen.append(f"{'; ' if feature.facts else ''}cannot be bound", "red")
-            listing.add_row(side, shorten(feature.name), printable(str(feature.spec)), seen)
-    return [*lines, "", listing]
+            heading = Text.assemble((f"{side} {shorten(feature.name)}", "bold"), f"  {printable(str(feature.spec))}")
+            lines += ["", heading + Text("  cannot be bound" if feature.problem else "", "red")]
+            lines += [_listing(feature.facts)] if feature.facts else []
+    return lines
 
 
 def document(view: TargetView) -> dict[str, object]:
@@ -60,13 +58,11 @@ def _feature_document(feature: Feature) -> dict[str, object]:
     return {**about, **feature.facts, "ok": feature.problem is None, "problem": feature.problem}
 
 
-def _listed(facts: Mapping[str, object]) -> str:
-    def phrase(fact: str, value: object) -> str:
-        label = _LABELS.get(fact, fact.replace("_", " "))
-        if fact == "descriptor":
-            return str(value)
-        if isinstance(value, bool):
-            return f"{label} {'yes' if value else 'no'}"
-        return f"{label} {'none' if value is None else format(value, '.6g' if isinstance(value, float) else '')}"
-
-    return printable(", ".join(phrase(fact, value) for fact, value in facts.items()))
+def _listing(facts: Mapping[str, object]) -> RenderableType:
+    listing = table("", "")
+    for fact, value in facts.items():
+        if value is None or isinstance(value, bool):
+            value = {None: "none", True: "yes", False: "no"}[value]
+        shown = f"{value:.6g}" if isinstance(value, float) else printable(str(value))
+        listing.add_row(f"  {_LABELS.get(fact, fact.replace('_', ' '))}", shown)
+    return listing

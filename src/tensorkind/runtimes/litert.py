@@ -66,12 +66,12 @@ class LiteRtSession:
         # Counted before allocating, which is when XNNPACK takes its own share.
         is_counted = self._delegate and not self._source.is_variant
         share = measure_share(plan, self._interpreter, self._new_interpreter) if is_counted else None
-        # Allocating finds missing kernels. Its other errors count only if the shapes are already the real ones.
-        is_exact = len(plan.steps) == 1 and all(spec.static_shape is not None for spec in self._source.inputs)
-        for step in plan.steps:
-            if isinstance(step, Segment) and (is_exact or self._source.binding.custom_operators):
-                with contextlib.nullcontext() if is_exact else contextlib.suppress(RuntimeError):
-                    self._allocate(step.subgraph)
+        if len(plan.steps) == 1 and all(spec.static_shape is not None for spec in self._source.inputs):
+            self._allocate_all(tolerated=())
+        elif self._source.binding.custom_operators:
+            # Only allocating finds a missing kernel. The shapes are not yet the real ones, so the rest is discarded.
+            self._allocate_all(tolerated=(RuntimeError,))
+            self._start()
         notes = [share.describe(self._delegate or "", self._kernels)] if share else []
         if in_python := sorted({step.node.name for step in plan.steps if isinstance(step, Call)}):
             notes.append(f"Kernels written in Python ran {' and '.join(in_python)}.")
@@ -95,6 +95,12 @@ class LiteRtSession:
         self._interpreter = self._new_interpreter(self._plan.content)
         self._allocated: set[int] = set()
         self._has_run = False
+
+    def _allocate_all(self, tolerated: tuple[type[Exception], ...]) -> None:
+        for step in self._plan.steps:
+            if isinstance(step, Segment):
+                with contextlib.suppress(*tolerated):
+                    self._allocate(step.subgraph)
 
     def _allocate(self, subgraph: int) -> None:
         with _naming_unknown_operators():

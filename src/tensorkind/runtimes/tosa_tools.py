@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import tempfile
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from tensorkind.errors import ModelError
 from tensorkind.runtimes.install import find_tosa_tool
 
 _LONGEST_CAUSE = 500
+_LOCATION = re.compile(r'loc\([^"\n]*("[^"]*").*?: error:')
 # Source locations, states of the programs' own, and a warning that comes with every file of an earlier release.
 _CLUTTER = re.compile(
     "|".join(
@@ -19,7 +21,7 @@ _CLUTTER = re.compile(
             r"^(?:Backtrace generation|Attaching debugger|Caught signal|Node type:|Unable to init).*",
             r"^WARNING: .* backward compatible .*",
             r"^\s+(?:Inputs|Outputs|(?:In|Out)put\[\d+\]):?.*|^.*: note: .*|Conversion failed: Could not legalize.*",
-            r"\x1b\[[\d;]*m|\[(?:ERROR|INFO)\] |\w+::\w+\(\):|\S*/\S+\.(?:cc|cpp|h):\d+:? ?|\(\"model.tflite\":0:0\)",
+            r"\x1b\[[\d;]*m|\[(?:ERROR|INFO)\] |\w+::\w+\(\):|\S*/\S+\.(?:cc|cpp|h):\d+:? ?",
         )
     ),
     re.MULTILINE,
@@ -48,6 +50,7 @@ class Workshop:
             check=False,
         )
         if done.returncode or not all((self.folder / name).exists() for name in writes):
-            lines = dict.fromkeys(_CLUTTER.sub(" ", done.stdout.decode(errors="replace")).splitlines())
-            words = " ".join(" ".join(lines).split())[:_LONGEST_CAUSE]
-            raise ModelError(f"{failure}: {words or f'{tool} ended with status {done.returncode}'}")
+            printed = _LOCATION.sub(r"at \1:", done.stdout.decode(errors="replace"))
+            words = " ".join(" ".join(dict.fromkeys(_CLUTTER.sub(" ", printed).splitlines())).split())
+            ending = signal.strsignal(-done.returncode) if done.returncode < 0 else f"status {done.returncode}"
+            raise ModelError(f"{failure}: {words[:_LONGEST_CAUSE] or f'{tool} stopped ({ending}).'}")
