@@ -12,6 +12,7 @@ from typing import BinaryIO
 from tensorkind.errors import FileError
 
 PathLike = str | os.PathLike[str]
+_TEMPORARY = ".tensorkind-{}.tmp"
 
 
 def refuse_overwrite(output: PathLike, *inputs: PathLike) -> None:
@@ -56,10 +57,16 @@ def atomic_folder(path: PathLike, *, replaces: Iterable[str] = ()) -> Iterator[P
         try:
             temporary.mkdir()
             yield temporary
+            for leftover in list(temporary.glob(_TEMPORARY.format("*"))):  # of a worker that was killed
+                leftover.unlink()
             if temporary.parent == target:
                 _merge(temporary, target, replaces)
             else:
                 temporary.rename(target)
+        except FileError as error:
+            if isinstance(error.__cause__, OSError) and temporary.name in str(error):
+                raise error.__cause__ from None
+            raise
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
 
@@ -84,7 +91,7 @@ def _merge(staged: Path, target: Path, replaces: Iterable[str]) -> None:
 
 
 def _temporary_in(folder: Path) -> Path:
-    return folder / f".tensorkind-{os.urandom(8).hex()}.tmp"
+    return folder / _TEMPORARY.format(os.urandom(8).hex())
 
 
 @contextmanager

@@ -38,6 +38,11 @@ _PREAMBLE = """\
 #else
 #define TENSORKIND_ALIGNED(bytes) _Alignas(bytes)
 #endif
+#ifdef __cplusplus /* HIP's vectors of one lane have an explicit constructor. */
+#define TENSORKIND_ONE_LANE(type, x) type{{x}}
+#else
+#define TENSORKIND_ONE_LANE(type, x) {{x}}
+#endif
 #endif
 """
 _HIP_VECTOR = """\
@@ -131,6 +136,8 @@ def _cells(array: Array, dtype: DType) -> list[str]:
         return list(map(_literal, array.tolist()))
     if dtype.is_vector:
         lanes = _cells(array.view(dtype.scalar.numpy), dtype.scalar)
+        if dtype.lanes == 1:
+            return [f"TENSORKIND_ONE_LANE(tensorkind_{dtype}, {lane})" for lane in lanes]
         return [f"{{{', '.join(lanes[low:high])}}}" for low, high in spans(len(lanes), dtype.lanes)]
     if dtype.is_float and dtype.bits >= 32:
         return format_floats(array, Spelling("NAN", "INFINITY", "-INFINITY", "f" * (dtype.bits == 32)))

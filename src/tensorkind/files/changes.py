@@ -72,7 +72,7 @@ def retyped(tensor: Tensor, retyping: Retyping, tally: ErrorTally) -> Tensor:
     if isinstance(target, BlockScheme):
 
         def observe(start: int, after: Array, before: Array) -> None:
-            if not tally.add(start, after, before).ok:
+            if not (tally.add(start, after, before).ok and np.isfinite(after).all()):
                 raise InputError(
                     f"{subject(tensor.name)} has NaN or infinite values, which {target.name} would lose or spread "
                     "over their blocks; keep it as it is with --exclude"

@@ -156,7 +156,8 @@ def _compare_piece(pair: Pair, a: Values, b: Values, start: int, stop: int, tole
         return compare(actual, expected, atol=0 if is_coarse else None)
     result = compare(actual, expected)
     scaled = [(side, tensor.dtype) for side, tensor in ((a, pair.a), (b, pair.b)) if isinstance(side, RealValues)]
-    if result.ok or not scaled or Kind.COMPLEX in (a.dtype.kind, b.dtype.kind):
+    # A scale so coarse that nothing of the values is left excuses nothing.
+    if result.ok or not scaled or result.snr_db < 1 or Kind.COMPLEX in (a.dtype.kind, b.dtype.kind):
         return result
     # Quantisation explains an error of up to the element type's own rounding, in units of each element's scale.
     allowance = np.zeros(stop - start, np.float32)

@@ -108,8 +108,8 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        """When packed, without scales."""
-        return self.dtype.nbytes(self.size)
+        """When packed, without scales; 0 for strings, which have no fixed size."""
+        return 0 if self.dtype.kind is Kind.STRING else self.dtype.nbytes(self.size)
 
     @property
     def type_name(self) -> str:
