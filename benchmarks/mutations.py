@@ -54,7 +54,7 @@ def changes_its_operator(path, mutant, samples):
 
 
 def products(group):
-    return len(group.shown.having(Role.DOT, Role.DEPTHWISE))
+    return len(group.spans[1].having(Role.DOT, Role.DEPTHWISE))
 
 
 def is_named(outcome, mutant, honest):
@@ -65,7 +65,7 @@ def is_named(outcome, mutant, honest):
     if not outcome.result.faults:
         return False
     group = outcome.inspection.groups[outcome.result.layers.index(outcome.result.faults[0])]
-    is_inside = any(mutant.tensor in operator.outputs for operator in group.shown.operators)
+    is_inside = any(mutant.tensor in operator.outputs for operator in group.spans[1].operators)
     return is_inside and products(group) <= max(1, *map(products, honest.inspection.groups))
 
 

@@ -253,11 +253,7 @@ def _inspect(
 
 def _summary(side: Side, inspection: Inspection | None, untouched: Sequence[tuple[Values, Values]]) -> SideSummary:
     graph, position = side.graph, side.position
-    active = {
-        op.index
-        for op in graph.operators
-        if isinstance(side, ModelSide) and any(n in graph.activations for n in op.outputs)
-    }
+    active = {op.index for op in graph.operators if any(n in graph.activations for n in op.outputs)}
     judged: set[int] = set()
     paired, moved = 0, None
     if inspection:

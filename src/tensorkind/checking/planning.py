@@ -106,7 +106,8 @@ def _datasets(
     sides: Sequence[Side], slots: Sequence[Slot], suppliers: Mapping[int, Supplier], feeding: Feeding, positive: bool
 ) -> Iterator[Dataset]:
     seen = set()
-    for sizes in attempts():
+    # A model alone is being recorded, and a batch of one suits whatever the recording is compared with later.
+    for sizes in attempts((2, 1) if len(sides) > 1 else (1, 2)):
         dataset = build_dataset((sides[0].graph, sides[-1].graph), slots, suppliers, feeding, sizes, positive=positive)
         if (shapes := tuple(feed.shape for feed in dataset.feeds)) not in seen:
             seen.add(shapes)

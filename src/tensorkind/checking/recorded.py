@@ -16,6 +16,8 @@ from tensorkind.graphs.view import Graph, Operator, Role, Source
 
 METADATA_KEY = "tensorkind.recording"
 VERSION = 1
+# Marks an output as it was in the run that exposed the inner tensors, where that moved it.
+EXPOSED = " (with layers exposed)"
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Manifest:
     outputs: Sequence[str]
     layers: Sequence[str]
     precision: float | None
+    operators: Sequence[tuple[str, str, Sequence[str], Sequence[str]]] = ()  # type, role, reads and writes
 
     def metadata(self) -> dict[str, str]:
         return {METADATA_KEY: json.dumps({"version": VERSION, **vars(self)})}
@@ -43,13 +46,20 @@ class Manifest:
             # `convert --include` may have left tensors out.
             present = {role: [n for n in fields[role] if n in file] for role in ("inputs", "outputs", "layers")}
             precision = None if manifest.precision is None else float(manifest.precision)
-            return cls(max(int(manifest.samples), 1), precision=precision, **present)
+            operators = [
+                (str(kind), Role[role].name, list(map(str, reads)), list(map(str, writes)))
+                for kind, role, reads, writes in manifest.operators
+            ]
+            return cls(max(int(manifest.samples), 1), precision=precision, operators=operators, **present)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise FileError(f"{file.path}: its {METADATA_KEY} metadata is damaged.") from None
 
 
 class _RecordedGraph(Graph):
-    """Says only in which order the tensors were computed."""
+    """The recorded model's operators, without their weights."""
+
+    def is_observable(self, name: str) -> bool:
+        return name in self.specs
 
     def constant(self, name: str) -> Array:
         raise KeyError(name)
@@ -74,18 +84,19 @@ class RecordedSide(Side):
         if not manifest.outputs:
             raise FileError(f"{label} holds no outputs, so there is nothing to compare.")
         inputs = tuple(specs[name] for name in manifest.inputs) or model.inputs
-        written = [name for name in dict.fromkeys([*manifest.layers, *manifest.outputs]) if name not in manifest.inputs]
-        reads = [tuple(spec.name for spec in inputs), *((name,) for name in written)]
+        operators = tuple(
+            Operator(index, kind, "", Role[role], tuple(reads), tuple(writes))
+            for index, (kind, role, reads, writes) in enumerate(manifest.operators)
+        )
+        self._observed = list(dict.fromkeys([*manifest.layers, *manifest.outputs]))
         self.graph = _RecordedGraph(
             source=Source(label, "recording", path, inputs, tuple(manifest.outputs)),
             outputs=tuple(specs[name] for name in manifest.outputs),
-            operators=tuple(
-                Operator(i, "recorded", "", Role.OTHER, reads[i], (name,)) for i, name in enumerate(written)
-            ),
+            operators=operators,
             specs={spec.name: spec for spec in inputs} | specs,
             constants=(),
         )
-        self.has_layers = bool(manifest.layers)
+        self.has_layers = bool(manifest.operators)
         self.precision = manifest.precision or min(Encoding.of(spec).precision for spec in specs.values())
 
     def value(self, name: str, index: int, total: int) -> Array:
@@ -105,7 +116,8 @@ class RecordedSide(Side):
 
     @contextmanager
     def observer(self) -> Iterator[Run]:
-        yield lambda s: s.feeds[self.position] | {name: self.value(name, s.index, s.total) for name in self._values}
+        keys = {name: name + EXPOSED if name + EXPOSED in self._values else name for name in self._observed}
+        yield lambda s: s.feeds[self.position] | {name: self.value(key, s.index, s.total) for name, key in keys.items()}
 
 
 def _read(path: Path, model: Graph) -> tuple[Mapping[str, Array], dict[str, TensorSpec], Manifest]:

@@ -13,7 +13,7 @@ from tensorkind.checking.encoding import Array
 from tensorkind.checking.inputs.dataset import slots_for, suppliers_for
 from tensorkind.checking.inputs.shapes import InputPair
 from tensorkind.checking.planning import first_that_runs
-from tensorkind.checking.recorded import Manifest
+from tensorkind.checking.recorded import EXPOSED, Manifest
 from tensorkind.checking.results import InputSummary
 from tensorkind.checking.settings import Feeding
 from tensorkind.checking.sides import REFERENCE, ModelSide, Values
@@ -23,6 +23,7 @@ from tensorkind.files import formats
 from tensorkind.files.atomic import refuse_overwrite
 from tensorkind.files.store import save
 from tensorkind.graphs.view import Graph
+from tensorkind.numerics.compare import compare
 from tensorkind.numerics.quantized import Quantized
 from tensorkind.runtimes.model import open as open_model
 from tensorkind.runtimes.process import DEFAULT_TIMEOUT
@@ -47,7 +48,7 @@ def files_read(graphs: Sequence[Graph], feeding: Feeding) -> list[Path]:
 
 
 def with_scales(graph: Graph, tensors: Mapping[str, Array]) -> dict[str, Array | Quantized]:
-    scales = {name: graph.specs[name].quantization for name in tensors if name in graph.specs}
+    scales = {name: spec.quantization for name in tensors if (spec := graph.specs.get(name.removesuffix(EXPOSED)))}
     return {
         name: Quantized(values, scale) if (scale := scales.get(name)) else values for name, values in tensors.items()
     }
@@ -81,18 +82,25 @@ def record(
         columns: dict[str, Array] = {}
         for index in range(dataset.count):
             sample = dataset.sample(index)
-            # The outputs are those of the untouched model, whatever exposing its inner tensors does to them.
-            values = sample.feeds[REFERENCE] | (observe(sample) if observe else {}) | side.outputs([sample])[0]
+            values = observe(sample) if observe else dict(sample.feeds[REFERENCE])
+            values |= {name + EXPOSED: values[name] for name in graph.source.outputs if observe}
+            values |= side.outputs([sample])[0]
             _add_sample(columns, values, index, dataset.count, sample.name)
 
     inputs, outputs = [pair.reference.name for pair in pairs], graph.source.outputs
-    inner = [name for name in columns if name not in inputs and name not in outputs]
+    for name in outputs:
+        if layers and compare(columns[name + EXPOSED], columns[name]).identical:
+            del columns[name + EXPOSED]
+    inner = [name for name in columns if name not in inputs and name.removesuffix(EXPOSED) not in outputs]
     if holds_one:
         save(path, columns[outputs[0]])
     else:
-        manifest = Manifest(
-            dataset.count, inputs, outputs, inner, side.precision if math.isfinite(side.precision) else None
-        )
+        working = [op for op in graph.operators if layers and any(name in graph.activations for name in op.outputs)]
+        operators = [
+            (op.type, op.role.name, [n for n in op.inputs if n in graph.activations], op.outputs) for op in working
+        ]
+        precision = side.precision if math.isfinite(side.precision) else None
+        manifest = Manifest(dataset.count, inputs, outputs, inner, precision, operators)
         roles = dict.fromkeys(inputs, "input") | dict.fromkeys(outputs, "output")
         save(path, with_scales(graph, columns), metadata=manifest.metadata(), descriptions=roles)
     written = tuple(

@@ -75,7 +75,7 @@ def grouping(layer: Layer) -> str:
 
 def _listed(types: Sequence[str]) -> str:
     if not types:
-        return "the recording"
+        return "nothing"
     return " + ".join(types) if len(types) <= 6 else f"{' + '.join(types[:5])} + {len(types) - 5} more"
 
 

@@ -90,7 +90,7 @@ def _interface(graph: Graph, sides: Sequence[tuple[str, Sequence[TensorSpec]]]) 
     rows = table("", "", "")
     for role, specs in sides:
         for spec in specs:
-            image = spec.image and f"{spec.image.channels or 'an'} image"
+            image = f"{spec.image.channels or 'an'} image" if spec.image else None
             remarks = filter(
                 None, (str(spec), None if spec.required else "optional", image, shorten(spec.description, 80))
             )

@@ -46,7 +46,15 @@ def render(*renderables: RenderableType, stream: TextIO | None = None) -> str:
     terminal = stream is not None and stream.isatty()
     buffer = io.StringIO()
     width = shutil.get_terminal_size((_UNBOUNDED_WIDTH, 24)).columns
-    console = Console(file=buffer, force_terminal=terminal, width=width, markup=False, emoji=False, highlight=False)
+    console = Console(
+        file=buffer,
+        force_terminal=terminal,
+        force_jupyter=False,
+        width=width,
+        markup=False,
+        emoji=False,
+        highlight=False,
+    )
     for renderable in renderables:
         console.print(renderable)
     return "".join(line.rstrip() + "\n" for line in buffer.getvalue().splitlines())

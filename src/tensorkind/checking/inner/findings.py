@@ -94,7 +94,7 @@ def layers_from(errors: Sequence[OwnError], accumulated_db: Sequence[float], tol
                 )
                 + causes
             )
-        main = group.shown.main
+        main = group.spans[1].main
         layers.append(
             Layer(
                 op=main.type,
@@ -156,7 +156,7 @@ def _causes(own: OwnError, *, with_values: bool) -> list[Cause]:
             )
         )
     ours, theirs = (Counter(operator.type for operator in span.having(*POINTWISE)) for span in own.group.spans)
-    if all(span.operators for span in own.group.spans) and own.group.spans[0].main.type == own.group.spans[1].main.type:
+    if own.group.spans[0].operators and own.group.spans[0].main.type == own.group.spans[1].main.type:
         causes += [Cause("operators", f"only the reference applies {name}") for name in ours - theirs]
         causes += [Cause("operators", f"only the candidate applies {name}") for name in theirs - ours]
     return causes

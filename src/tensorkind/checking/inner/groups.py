@@ -53,7 +53,6 @@ class Profile:
 class Group:
     link: Link
     spans: tuple[Span, Span]
-    shown: Span  # the candidate's, unless that is a recording
     reads: tuple[Link, ...]
     input_noise: float  # rounded weights and inner tensors, as the relative noise on the inputs that does the same
     output_noise: float  # relative, from rounded constants that are added or looked up
@@ -80,24 +79,15 @@ class Grouper:
     def groups(self, links: Sequence[Link]) -> list[Group]:
         """In execution order."""
         by_name = [{link.names[side]: link for link in links} for side in (0, 1)]
-        is_model = [structure.graph.source.format != "recording" for structure in self._structures]
-        subject = int(is_model[1])
         groups = []
         for link in links:
-            ours, theirs = (
-                self._structures[side].span(link.names[side], by_name[side]) if is_model[side] else Span((), ())
-                for side in (0, 1)
-            )
-            if (ours, theirs)[subject].operators and link.names[subject] in self._structures[subject].places:
-                reads = {
-                    by_name[side][name].names: by_name[side][name]
-                    for side, span in enumerate((ours, theirs))
-                    for name in span.reads
-                }
-                groups.append(self._group(link, (ours, theirs), subject, tuple(reads.values())))
-        return sorted(groups, key=lambda group: self._structures[subject].places[group.link.names[subject]])
+            ours, theirs = (self._structures[side].span(link.names[side], by_name[side]) for side in (0, 1))
+            if theirs.operators and all(name in s.places for s, name in zip(self._structures, link.names, strict=True)):
+                reads = [*(by_name[0][name] for name in ours.reads), *(by_name[1][name] for name in theirs.reads)]
+                groups.append(self._group(link, (ours, theirs), tuple({read.names: read for read in reads}.values())))
+        return sorted(groups, key=lambda group: self._structures[1].places[group.link.candidate.name])
 
-    def _group(self, link: Link, spans: tuple[Span, Span], subject: int, reads: tuple[Link, ...]) -> Group:
+    def _group(self, link: Link, spans: tuple[Span, Span], reads: tuple[Link, ...]) -> Group:
         weights = [
             [(operator, name) for operator in span.operators for name in _rounded_weights(structure, operator)]
             for structure, span in zip(self._structures, spans, strict=True)
@@ -119,12 +109,9 @@ class Grouper:
                     step = Encoding.of(structure.graph.specs[name]).step
                     direct += max(noise, self._noise_of(side, link.ends[side], step) if step else 0) ** 2
         inner = sum(self._inner_noise(side, link, span, reads) for side, span in enumerate(spans))
-        if all(span.operators for span in spans):
-            # What only one side reads, the other computes for itself, with whatever error that has gathered.
-            one_sided = (
-                read for read in reads if (read.names[0] in spans[0].reads) != (read.names[1] in spans[1].reads)
-            )
-            inner += sum(min(10 ** (-accumulated_db(read, self._seen) / 10), 1) for read in one_sided)
+        # What only one side reads, the other computes for itself, with whatever error that has gathered.
+        one_sided = (read for read in reads if (read.names[0] in spans[0].reads) != (read.names[1] in spans[1].reads))
+        inner += sum(10 ** (-max(accumulated_db(read, self._seen), 0) / 10) for read in one_sided)
         operators = [operator for span in spans for operator in span.operators]
         if any(operator.role in (*PRODUCTS, Role.LOOKUP) for operator in operators):
             through += self._assumed_noise**2
@@ -135,11 +122,10 @@ class Grouper:
         is_coarse = bool(through or direct or link.coarser.step) or inner > _COARSE_NOISE**2
         layers = [sum(op.role in PRODUCTS for op, _ in side_weights) for side_weights in weights]
         has_coarse_body = any(t.bits <= 16 and (t.is_float or t.is_integer) for op in operators for t in op.body_types)
-        graph = self._structures[subject].graph
+        graph = self._structures[1].graph
         return Group(
             link,
             spans,
-            spans[subject],
             reads,
             input_noise=math.sqrt(through + inner),
             output_noise=math.sqrt(direct + inner),
@@ -147,10 +133,12 @@ class Grouper:
             quantizes_at_run_time=any(operator.quantizes_at_run_time for operator in operators),
             depth=max(self._depth(side, link, spans[side], weights[side]) for side in (0, 1)),
             same_weights=same_weights,
-            biases=(self._bias(0, link, spans[0]), self._bias(1, link, spans[1])) if is_coarse else (0, 0),
+            biases=(self._bias(0, link, spans[0]), self._bias(1, link, spans[1]))
+            if is_coarse and all(weights)
+            else (0, 0),
             is_wide=(is_coarse and max(layers) > 1) or has_coarse_body,
-            is_whole_model=link.names[subject] in graph.source.outputs
-            and not any(name in graph.producers for name in spans[subject].reads),
+            is_whole_model=link.names[1] in graph.source.outputs
+            and not any(name in graph.producers for name in spans[1].reads),
         )
 
     def _inner_noise(self, side: int, link: Link, span: Span, reads: Sequence[Link]) -> float:

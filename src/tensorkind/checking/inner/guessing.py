@@ -33,8 +33,6 @@ class Guesser:
 
     def inside(self, group: Group) -> list[Link]:
         """Links for the first operators of a group that the two sides have in common."""
-        if not all(span.operators for span in group.spans):
-            return self._by_name_or_order(group)
         for skippable in _SKIPPABLE:
             if found := self._twins(group, skippable, None):
                 return found
@@ -128,7 +126,13 @@ class Guesser:
         """The link before a group whose candidate side only reshapes: what it lacks, the operator before it lacks."""
         ours, theirs = group.spans
         only_moves = all(self._only_moves(1, operator.outputs[0], operator) for operator in theirs.operators)
-        return group.reads[0] if only_moves and ours.having(*POINTWISE) and len(group.reads) == 1 else None
+        if not only_moves or len(group.reads) != 1:
+            return None
+        read = group.reads[0]
+        producer = self._structures[1].graph.producers.get(read.candidate.name)
+        # A wrong transpose pairs under another order of axes, and shows only when its result is reshaped.
+        is_absorbed = read.axes is not None and producer is not None and producer.role is Role.LAYOUT
+        return read if is_absorbed or ours.having(*POINTWISE) else None
 
     def _ends(self, outputs: tuple[str, str]) -> tuple[str, str] | None:
         """Where two operators' results correspond: at once if the same follows both, else after whatever is fused."""
@@ -161,19 +165,3 @@ class Guesser:
         aligned = link.aligned(*(side[name] for side, name in zip(self._seen[0], link.names, strict=True)))
         enough_db = 15 if link.coarser.step else 40
         return aligned is None or compare(*(np.sort(side, axis=None) for side in aligned)).snr_db > enough_db
-
-    def _by_name_or_order(self, group: Group) -> list[Link]:
-        """Against a recording, which has no operators to go by."""
-        subject = int(bool(group.spans[1].operators))
-        model, recording = self._structures[subject], self._structures[1 - subject]
-        written = (name for operator in group.shown.operators for name in operator.outputs)
-        first = next((name for name in written if name in model.observed and name not in self._by_name[subject]), None)
-        if first is None:
-            return []
-        after = max((recording.places.get(link.names[1 - subject], 0) for link in group.reads), default=0)
-        for name in (first, *(name for name, place in recording.places.items() if place > after)):
-            if name in recording.observed and name not in self._by_name[1 - subject]:
-                link = self._link((name, first) if subject else (first, name), group.reads)
-                if link and self._order.add(link):
-                    return [link]
-        return []

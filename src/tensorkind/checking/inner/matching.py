@@ -265,7 +265,7 @@ def _without_strangers(structures: Structures, known: Sequence[Link], matches: S
     kept = []
     for match in sorted(matches, key=lambda match: structures[1].places[match.link.candidate.name]):
         names = match.link.names
-        if match.db < _SURE_DB and all(structure.graph.source.format != "recording" for structure in structures):
+        if match.db < _SURE_DB:
             ours, theirs = (structures[side].span(names[side], boundaries[side]) for side in (0, 1))
             are_twins = ours.types == theirs.types or 0 < len(ours.having(*LANDMARKS)) == len(theirs.having(*LANDMARKS))
             error_vanishes = max(later_db[names[1]], default=-math.inf) > match.db + _VANISHING_DB

@@ -77,16 +77,16 @@ class Bench:
         if not groups:
             return errors
         # Unless a tensor has to be rounded for the other side's sake, the lead's values are already its answer. But
-        # cutting changes how a runtime optimises, and equal models must stay equal.
-        cuts_lead = isinstance(self.sides[self.lead], ModelSide) and (
-            any(link.reference.grid != link.candidate.grid and not link.coarser.is_exact for link in links)
-            or all(_are_equal(link, self.seen[0]) for link in links)
-        )
+        # cutting changes how a runtime optimises, and equal models must stay equal: both are cut, or neither.
+        are_equal = all(_are_equal(link, sample) for sample in self.seen for link in links)
+        needs_rounding = any(link.reference.grid != link.candidate.grid and not link.coarser.is_exact for link in links)
+        cuts_lead = isinstance(self.sides[self.lead], ModelSide) and (needs_rounding or are_equal)
+        cut_at = () if are_equal and not cuts_lead else links
         with ExitStack() as stack:
             runs = {}
             for position in (self.follower, self.lead)[: 1 + cuts_lead]:
                 outputs = [group.link.names[position] for group in groups]
-                runs[position] = stack.enter_context(self.cut(position, links, outputs))
+                runs[position] = stack.enter_context(self.cut(position, cut_at, outputs))
             for sample, lead in leads:
                 feeds = self.feeds(links, sample, lead)
                 nudges = _Nudges(self, links, groups, feeds)
@@ -142,7 +142,7 @@ class Bench:
 
 def _are_equal(link: Link, results: tuple[Values, Values]) -> bool:
     ours, theirs = results[0][link.reference.name], results[1][link.candidate.name]
-    return link.is_plain and link.axes is None and np.array_equal(ours, theirs)
+    return link.is_plain and link.axes is None and np.array_equal(link.lay_out(ours), theirs)
 
 
 class _Nudges:
@@ -179,7 +179,8 @@ class _Nudges:
         floats = [link for link in self._links if link.ends[self._position].encoding.eps]
         fine_feeds = {link.names[self._position]: self._by_an_ulp(link, salt) for salt, link in enumerate(floats)}
         pending_fine = partial(run, self._feeds[self._position] | fine_feeds) if floats else base.copy
-        moved, (coarse_feeds, sizes) = both(pending_fine, partial(self._coarse_feeds, noises))
+        moved, prepared = both(pending_fine, lambda: self._coarse_feeds(noises))
+        coarse_feeds, sizes = prepared
         pending_coarse = partial(run, self._feeds[self._position] | coarse_feeds) if sizes else base.copy
         moved_far, fine = both(
             pending_coarse, lambda: {g.link.names: self._response(g, base, moved) for g in self._groups if floats}

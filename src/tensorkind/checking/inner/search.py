@@ -143,20 +143,17 @@ class _Search:
         pinned: dict[Names, Link] = {}
         before = self.links
         for _ in range(_MOST_REPAIRS):
-            open_faults = [own.group for own in self._suspects() if own.group.link.names not in pinned]
-            places = structure.places_of(group.link.names[side] for group in open_faults)
-            guesser, fresh, harmful = self._guesser(), [], False
-            for group, place in zip(open_faults, places, strict=True):
-                own = self.errors[group.link.names]
-                is_harmless = own.snr_db > _HARMLESS_DB and math.isfinite(own.severity)
-                if is_harmless or not structure.precedes(places, int(place)).any():
-                    guesses = guesser.inside(group)
-                    fresh += guesses or [group.link]
-                    harmful |= bool(guesses) or (not is_harmless and group.link.names not in self._given)
+            open_faults = [own for own in self._suspects() if own.group.link.names not in pinned]
+            harmful = [own.group for own in open_faults if own.snr_db < _HARMLESS_DB or math.isinf(own.severity)]
+            places = structure.places_of(group.link.names[side] for group in harmful)
+            first = [g for g, place in zip(harmful, places, strict=True) if not structure.precedes(places, place).any()]
+            guesser = self._guesser()
+            fresh = [link for group in first for link in guesser.inside(group) or [group.link]]
+            fresh = fresh or [link for own in open_faults for link in guesser.inside(own.group)]
             if not fresh:
                 break
             pinned |= {link.names: link for link in fresh}
-            if not harmful:
+            if all(link.names in self._given for link in fresh):
                 continue
             places = structure.places_of(link.names[side] for link in fresh)
             kept = pinned | {
@@ -174,8 +171,6 @@ class _Search:
 
     def _move_links(self) -> None:
         """Where one side lacks a bias or an activation, blames the operator that lacks it and not the next one."""
-        if not all(isinstance(side, ModelSide) for side in self._bench.sides):
-            return
         guesser = self._guesser()
         misleading = {link.names for own in self._suspects() if (link := guesser.misleading_read(own.group))}
         self._adopt([link for link in self.links if link.names not in misleading - self._given])

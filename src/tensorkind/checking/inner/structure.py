@@ -101,7 +101,7 @@ class Structure:
                 tainted.update(operator.outputs)
         return tainted
 
-    def precedes(self, earlier: NDArray[np.intp] | int, later: NDArray[np.intp] | int) -> NDArray[np.bool_]:
+    def precedes(self, earlier: NDArray[np.intp] | int, later: NDArray[np.intp] | np.intp | int) -> NDArray[np.bool_]:
         """By place; either may be an array."""
         return np.asarray((self._ancestors[later, earlier >> 3] >> (earlier & 7)) & 1, np.bool_)
 

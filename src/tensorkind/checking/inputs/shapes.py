@@ -24,7 +24,7 @@ class Sizes:
     channels: int = 3
 
 
-def attempts() -> Iterator[Sizes]:
+def attempts(batches: Sequence[int]) -> Iterator[Sizes]:
     """Best first. Models often declare a dimension free that takes only certain sizes."""
     usual = Sizes()
     for change in (
@@ -33,7 +33,7 @@ def attempts() -> Iterator[Sizes]:
         {"length": 512, "height": 256, "width": 256},
         {"length": 16000, "height": 640, "width": 640},
     ):
-        yield from (replace(usual, batch=batch, **change) for batch in (2, 1))
+        yield from (replace(usual, batch=batch, **change) for batch in batches)
 
 
 @dataclass(frozen=True)

@@ -159,26 +159,8 @@ def _arrange(values: Array, pair: InputPair, *, is_flat: bool, splits_batches: b
             spec, shape=tuple(next((d for d in both if isinstance(d, int)), None) for both in pair.dims() or ())
         )
     one: Shape = tuple(dim if isinstance(dim, int) else 1 for dim in spec.shape or ())
-    is_flat = is_flat or values.ndim <= 1
-    if (
-        is_flat
-        and spec.shape
-        and len(spec.shape) == values.ndim > 1
-        and spec.accepts_shape(values.shape)
-        and not splits_batches
-    ):
-        return Given(values[np.newaxis], None, 0)
-    if is_flat:
-        grows = any(not isinstance(dim, int) for dim in (spec.shape or (None,))[len(one) > 1 :])
-        shape = fit(spec, (values.size,)) if grows or not splits_batches else None
-        if (
-            shape is None
-            and math.prod(one)
-            and values.size
-            and values.size % math.prod(one) == 0
-            and (values.size == math.prod(one) or values.ndim > 1 or spec.size is None)
-        ):
-            shape = one
+    if is_flat or values.ndim <= 1:
+        shape = _sample_shape(spec, one, values, splits_batches)
         return None if shape is None else Given(values.reshape(-1, *shape), None, 0)
     # Only axes of size 1 differ, or the channels are at the other end.
     for axes in (None, *channel_moves(len(one))):
@@ -190,6 +172,21 @@ def _arrange(values: Array, pair: InputPair, *, is_flat: bool, splits_batches: b
             return Given(stacked.transpose(0, *(np.argsort(axes) + 1)), None, 0, "channels moved to the input's layout")
     fitted = (1, *values.shape)
     return Given(values.reshape(1, *fitted), None, 0) if spec.accepts_shape(fitted) else None
+
+
+def _sample_shape(spec: TensorSpec, smallest: Shape, values: Array, splits_batches: bool) -> Shape | None:
+    """For values that bring no shape of their own, beyond the rows of a text file."""
+    size = math.prod(smallest)
+    has_free_length = spec.shape is None or any(not isinstance(dim, int) for dim in spec.shape[len(smallest) > 1 :])
+    if not values.size:
+        return None
+    if has_free_length:
+        return values.shape if spec.accepts_shape(values.shape) else fit(spec, (values.size,))
+    if spec.size is None and not splits_batches:
+        return fit(spec, (values.size,))
+    # Several samples need a row each, or a free batch: otherwise a file of the wrong type would pass for them.
+    are_samples = values.shape[1:] == (size,) or (spec.size is None and size and values.size % size == 0)
+    return smallest if values.size == size or are_samples else None
 
 
 def _natural(path: Path) -> list[str | int]:
