@@ -1,5 +1,6 @@
 // An external LiteRT delegate for tests. It runs float32 ADD and MUL of equal shapes, and the custom operator Twice.
-// Options: takes=ADD,MUL,Twice lists what it claims; wrong=MUL makes that operator's results 25% too large.
+// Options: takes=ADD,MUL,Twice lists what it claims; wrong=MUL makes that operator's results 25% too large;
+// largest=N makes it a delegate that needs fixed shapes, and that leaves results of more than N values alone.
 // LiteRT's wheel ships no headers, so the structures below spell out just the members that are used.
 
 #include <cstdint>
@@ -45,7 +46,7 @@ struct Delegate {
   void* buffer_callbacks[3];
   int64_t flags;
   void* rest[4];
-  std::string takes, wrong;
+  std::string takes, wrong, largest;
 };
 struct Context {
   size_t tensor_count;
@@ -136,7 +137,10 @@ int Claim(Context* context, Delegate* delegate) {
     Kernel* kernel;
     context->node(context, plan->items[i], &node, &kernel);
     const bool is_listed = ("," + delegate->takes + ",").find("," + KindOf(kernel) + ",") != std::string::npos;
-    if (is_listed && context->tensors[node->outputs->items[0]].type == kFloat32) claimed.push_back(plan->items[i]);
+    if (node->outputs->size == 0) continue;
+    const Tensor& result = context->tensors[node->outputs->items[0]];
+    const bool fits = delegate->largest.empty() || result.bytes <= std::stoul(delegate->largest) * sizeof(float);
+    if (is_listed && fits && result.type == kFloat32) claimed.push_back(plan->items[i]);
   }
   Kernel kernel{Init, Free, Prepare, Invoke};
   kernel.custom_name = "TestDelegate";
@@ -150,17 +154,17 @@ int Claim(Context* context, Delegate* delegate) {
 
 extern "C" void* tflite_plugin_create_delegate(char** keys, char** values, size_t count, void (*report)(const char*)) {
   auto* delegate = new Delegate{nullptr, Claim};
-  delegate->flags = 1;  // allows dynamic tensors
   delegate->takes = "ADD,MUL";
   for (size_t i = 0; i < count; ++i) {
     const std::string key = keys[i];
-    if (key != "takes" && key != "wrong") {
+    if (key != "takes" && key != "wrong" && key != "largest") {
       report(("Unknown option " + key).c_str());
       delete delegate;
       return nullptr;
     }
-    (key == "takes" ? delegate->takes : delegate->wrong) = values[i];
+    (key == "takes" ? delegate->takes : key == "wrong" ? delegate->wrong : delegate->largest) = values[i];
   }
+  delegate->flags = delegate->largest.empty();  // 1 allows dynamic tensors
   return delegate;
 }
 

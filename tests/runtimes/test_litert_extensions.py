@@ -58,6 +58,38 @@ def test_xnnpacks_share_is_not_counted_as_the_delegates(delegate, tmp_path):
         tk.open(path, f"litert:delegate={delegate},takes=MUL,xnnpack")
 
 
+def test_a_delegate_that_gives_up_on_larger_inputs_is_an_error(delegate, tmp_path):
+    with tk.open(chain(tmp_path / "m.tflite", "ADD"), f"litert:delegate={delegate},largest=8,wrong=ADD") as model:
+        assert model.run(X.repeat(2, 0))[0].tolist() == (2.5 * X).tolist() * 2
+        for _ in range(2):
+            with pytest.raises(ModelError, match=r"takes no operator of this model for inputs of shape \[3,4\]"):
+                model.run(X.repeat(3, 0))
+        assert model.run(X)[0].tolist() == (2.5 * X).tolist()
+
+
+def branch(path, kind):
+    """Both arms of an IF run the same operator."""
+    builder, arm = TfliteBuilder(), TfliteBuilder()
+    arm.model = builder.model
+    arm.graph.inputs, arm.graph.outputs = ([arm.tensor(name, "float32", (1, 4))] for name in "ab")
+    arm.operator(kind, arm.graph.inputs * 2, arm.graph.outputs, schema.AddOptionsT() if kind == "ADD" else None)
+    builder.model.subgraphs.append(arm.graph)
+    x, y = (builder.tensor(name, "float32", (1, 4)) for name in "xy")
+    builder.operator("IF", [builder.constant("yes", np.array([True])), x], [y], schema.IfOptionsT(1, 1))
+    return builder.save(path, [x], [y])
+
+
+def test_a_delegates_share_includes_branches(delegate, tmp_path):
+    with tk.open(branch(tmp_path / "m.tflite", "ADD"), f"litert:delegate={delegate},wrong=ADD") as model:
+        assert "took 1 of 2 operators: 1 ADD" in model.program.notes[0]
+        assert model.run(X)[0].tolist() == (2.5 * X).tolist()
+
+
+def test_a_python_kernel_inside_a_branch_is_refused(tmp_path):
+    with pytest.raises(ModelError, match="'MaxPool3D' is inside a loop or a branch"):
+        tk.open(branch(tmp_path / "m.tflite", "MaxPool3D"))
+
+
 def test_a_variant_may_hold_nothing_for_the_delegate(delegate, tmp_path):
     path = chain(tmp_path / "m.tflite", "ABS", "ADD")
     with tk.open(path, f"litert:delegate={delegate}") as model, model.variant(model.graph.rewrite(["abs0"])) as variant:
@@ -99,9 +131,10 @@ def test_a_delegate_has_the_first_claim_on_a_custom_operator(delegate, tmp_path,
     path = chain(tmp_path / "m.tflite", "ADD", "Twice", "MUL")
     with tk.open(path, f"litert:delegate={delegate},takes=Twice") as model:
         assert model.run(X)[0].tolist() == (4 * X * X).tolist()
-    with tk.open(path, f"litert:delegate={delegate}") as model:
-        assert model.run(X)[0].tolist() == (6 * X * X).tolist()
-        assert "took 2 of 3 operators" in model.program.notes[0]
+    for options in ("", ",largest=8"):
+        with tk.open(path, f"litert:delegate={delegate}{options}") as model:
+            assert model.run(X.repeat(2, 0))[0].tolist() == (6 * X * X).tolist() * 2
+            assert "took 2 of 3 operators" in model.program.notes[0]
 
 
 @pytest.mark.parametrize("kernels", ["xnnpack", "builtin", "reference"])

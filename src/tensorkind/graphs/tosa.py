@@ -56,7 +56,7 @@ class TosaGraph(Graph):
     def constant(self, name: str) -> NDArray[Any]:
         spec = self.specs[name]
         shape = spec.static_shape or ()
-        return unpack(self.tensors[name]["data"][: spec.dtype.nbytes(math.prod(shape))], spec.dtype, shape)
+        return unpack(self.tensors[name].get("data", b"")[: spec.dtype.nbytes(math.prod(shape))], spec.dtype, shape)
 
     def is_observable(self, name: str) -> bool:
         if name in self.source.outputs:
@@ -179,7 +179,7 @@ def _spec(name: str, tensor: Table, label: str) -> TensorSpec:
 
 def _check_data(spec: TensorSpec, tensor: Table, label: str) -> None:
     found = len(tensor.get("data", ()))
-    if "data" not in tensor or spec.size is None or found < spec.dtype.nbytes(spec.size):
+    if spec.size is None or found < spec.dtype.nbytes(spec.size):
         raise FileError(f"{label}: the TOSA model is damaged: constant {spec.name!r}, {spec}, holds {found} bytes.")
 
 

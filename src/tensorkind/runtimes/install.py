@@ -133,6 +133,8 @@ def install(name: str) -> Path | None:
     with FileLock(folder.parent / ".lock"):
         if recipe.is_installed():  # by another process, while this one waited
             return None
+        for abandoned in folder.parent.glob(".*.tmp"):  # by an install that was killed
+            shutil.rmtree(abandoned, ignore_errors=True)
         with atomic_folder(folder) as staged:
             done = subprocess.run(recipe.command(staged), stdin=subprocess.DEVNULL, capture_output=True, check=False)
             if done.returncode:

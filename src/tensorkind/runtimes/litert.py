@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from tensorkind.dtypes import DType, Kind
+from tensorkind.dtypes import DType, Kind, format_shape
 from tensorkind.errors import InputError, ModelError
 from tensorkind.graphs.view import Source
 from tensorkind.runtimes.custom_operators import call_kernel, find_kernels
-from tensorkind.runtimes.litert_delegate import load_delegate, measure_share
+from tensorkind.runtimes.litert_delegate import delegate_nodes, load_delegate, measure_share
 from tensorkind.runtimes.litert_plan import Call, Plan, Segment, divide, whole
 from tensorkind.runtimes.protocol import Options, Value
 
@@ -46,7 +46,7 @@ class LiteRtSession:
             raise InputError(f"litert takes one choice of kernels, not {' and '.join(options.flags)}.")
         if self._delegate == "":
             raise InputError("delegate= names no library; expected a path, as in delegate=libarmnnDelegate.so.")
-        # XNNPACK is itself a delegate, and its share would be mistaken for the external one's.
+        # Beside a delegate, the default is the kernels that stay closer to the reference.
         self._kernels = options.flags[0].lower() if options.flags else "builtin" if self._delegate else "xnnpack"
         self._source, self._options = source, options
         python_kernels = find_kernels(source.binding.custom_operators, options.custom_operators)
@@ -66,6 +66,7 @@ class LiteRtSession:
         # Counted before allocating, which is when XNNPACK takes its own share.
         is_counted = self._delegate and not self._source.is_variant
         share = measure_share(plan, self._interpreter, self._new_interpreter) if is_counted else None
+        self._keeps_delegate = bool(share and delegate_nodes(self._interpreter))
         if len(plan.steps) == 1 and all(spec.static_shape is not None for spec in self._source.inputs):
             self._allocate_all(tolerated=())
         elif self._source.binding.custom_operators:
@@ -133,6 +134,11 @@ class LiteRtSession:
                 self._allocated.discard(subgraph)
         if subgraph not in self._allocated:
             self._allocate(subgraph)
+            # A delegate that needs fixed shapes chooses its operators again for each new set of them.
+            if self._keeps_delegate and not delegate_nodes(self._interpreter):
+                self._allocated.clear()
+                shapes = ", ".join(format_shape(values[index].shape) for index in segment.inputs)
+                raise ModelError(f"the delegate takes no operator of this model for inputs of shape {shapes}.")
         for index in segment.inputs:
             native.SetTensor(index, _to_runtime(values[index], types[index]), subgraph)
         with _naming_unknown_operators():

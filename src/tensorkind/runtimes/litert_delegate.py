@@ -66,13 +66,17 @@ def measure_share(plan: Plan, interpreter: Any, start: Callable[[bytes], Any]) -
     return Share(taken, left)
 
 
+def delegate_nodes(interpreter: Any) -> list[int]:
+    """Those of the first subgraph."""
+    native = interpreter._interpreter
+    return [index for index in range(native.NumNodes()) if native.NodeName(index) == "DELEGATE"]
+
+
 def _replaced(interpreter: Any, nodes: list[Any]) -> Iterator[int]:
-    """A delegate's nodes follow the model's own. Each stands for whatever lies between its inputs and its outputs."""
+    """Each of a delegate's nodes stands for whatever lies between its inputs and its outputs."""
     native = interpreter._interpreter
     writers = {tensor: index for index, node in enumerate(nodes) for tensor in items(node.outputs)}
-    for added in range(len(nodes), native.NumNodes()):
-        if native.NodeName(added) != "DELEGATE":
-            continue
+    for added in delegate_nodes(interpreter):
         seen, pending = set(items(native.NodeInputs(added))), items(native.NodeOutputs(added))
         while pending:
             if (tensor := pending.pop()) in writers and tensor not in seen:

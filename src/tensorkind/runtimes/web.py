@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import signal
 import subprocess
 import weakref
 from collections.abc import Sequence
@@ -63,7 +64,8 @@ class _Node:
             results = [self._read(size) for size in reply["sizes"]]
         except (EOFError, BrokenPipeError):
             # The worker's models are gone with it. The parent reports Node's last words, and loads them again.
-            raise SystemExit(self._process.wait() or 1) from None
+            status = self._process.wait()
+            raise SystemExit(f"Node was stopped ({signal.strsignal(-status)})." if status < 0 else 1) from None
         if "error" in reply:
             raise RuntimeError(reply["error"])
         return reply, results
