@@ -53,7 +53,7 @@ def test_one_value_in_a_large_tensor_is_found():
     a = np.ones((1500, 1001), np.float32)
     b = a.copy()
     b[1400, 7] = 3
-    found = compared(a, b).tensors[0].comparison
+    found = compared(a, b).tensors[0]
     assert (found.mismatches, found.first_mismatch, found.max_abs_error) == (1, (1400, 7), 2)
     assert found.snr_db == pytest.approx(10 * np.log10(a.size / 4))
     assert compared(a, b, atol=2).ok

@@ -157,7 +157,10 @@ def test_javascript_reads_the_same_values(any_values):
     tk.save("a.json", tensors)
     script = """
         for (const [kind, {type, data}] of Object.entries(JSON.parse(require('fs').readFileSync('a.json'))))
-            console.log(Buffer.from(globalThis[kind].from(data, type == 'int64' ? BigInt : Number).buffer).toString('hex'))
+        {
+            const array = globalThis[kind].from(data, type == 'int64' ? BigInt : Number)
+            console.log(Buffer.from(array.buffer).toString('hex'))
+        }
     """
     printed = subprocess.run(["node", "-e", script], capture_output=True, text=True, check=True).stdout
     assert printed.split() == [array.tobytes().hex() for array in tensors.values()]

@@ -10,6 +10,8 @@ import numpy as np
 
 from tensorkind.dtypes import SCALARS, DType, Kind
 from tensorkind.errors import InputError
+from tensorkind.files.buffers import Bytes
+from tensorkind.files.codes import is_plain_float, recode, widened
 from tensorkind.files.limits import subject
 from tensorkind.files.scaled import dequantized, in_blocks
 from tensorkind.files.tensors import Tensor
@@ -100,6 +102,18 @@ class _CastValues(Values):
             raise self._refusal(before, start) or InputError(f"{subject(self._name)}: {error}") from None
         if self._tally:
             self._tally.add(start, after, before)
+        return after
+
+    def packed(self, start: int, stop: int) -> Bytes:
+        source, retyping = self._source, self._retyping
+        if not (is_plain_float(source.dtype) and is_plain_float(self.dtype)):
+            return super().packed(start, stop)
+        before = source.packed(start, stop)
+        after = recode(before, source.dtype, self.dtype, retyping.rounding, retyping.overflow)
+        if after is None:
+            return super().packed(start, stop)  # which names the value
+        if self._tally:
+            self._tally.add(start, widened(after, self.dtype), widened(before, source.dtype))
         return after
 
     def _refusal(self, before: Array, start: int) -> InputError | None:

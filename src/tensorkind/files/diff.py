@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from tensorkind.dtypes import DTypeLike
 from tensorkind.errors import FileError, InputError
 from tensorkind.files import formats
 from tensorkind.files.jobs import executor, ordered_map
-from tensorkind.files.pair_diff import Pair, TensorDiff, Tolerance, compare_pairs, explained
+from tensorkind.files.pair_diff import Pair, TensorDiff, Tolerance, Verdict, compare_pairs, explained
 from tensorkind.files.selection import select
 from tensorkind.files.store import TensorFile, load
 from tensorkind.files.streaming import Progress
@@ -35,7 +34,7 @@ class FileDiff:
     changed_metadata: tuple[str, ...]
 
     @property
-    def verdict(self) -> Literal["identical", "agree", "differ"]:
+    def verdict(self) -> Verdict:
         verdicts = {tensor.verdict for tensor in self.tensors}
         if self.only_in_a or self.only_in_b or "differ" in verdicts:
             return "differ"

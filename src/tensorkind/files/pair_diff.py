@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from tensorkind.dtypes import DType, Kind
+from tensorkind.files.codes import native_piece
 from tensorkind.files.scaled import RealValues, dequantized
 from tensorkind.files.streaming import Progress, map_pieces
 from tensorkind.files.tensors import Tensor
@@ -18,6 +20,8 @@ from tensorkind.numerics.arrays import Array, index_of
 from tensorkind.numerics.compare import compare, default_tolerance
 from tensorkind.numerics.comparison import Comparison
 from tensorkind.numerics.explain import Cause, explain
+
+Verdict = Literal["identical", "agree", "differ"]
 
 
 class Tolerance(NamedTuple):
@@ -29,21 +33,23 @@ class Tolerance(NamedTuple):
 @dataclass(frozen=True)
 class TensorDiff:
     name: str
-    verdict: Literal["identical", "agree", "differ"]
+    verdict: Verdict
     a_type: str
     b_type: str
     a_shape: tuple[int, ...]
     b_shape: tuple[int, ...]
-    comparison: Comparison | None = None  # None if the bytes are equal, or the shapes or kinds of type are not
+    # The measures are None where the shapes, or strings against numbers, rule a comparison out.
+    mismatches: int | None = None  # values, or lanes of vectors, beyond the tolerance
+    first_mismatch: tuple[int, ...] | None = None
+    nonfinite_mismatches: int | None = None
+    max_abs_error: float | None = None  # over the finite pairs, as is the SNR
+    snr_db: float | None = None
     causes: tuple[Cause, ...] = ()
 
     @property
     def severity(self) -> float:
         """Orders tensors from the least changed to the most."""
-        if self.comparison is None:
-            return math.inf if self.verdict == "differ" else -math.inf
-        lost = self.comparison.nan_mismatches or self.comparison.inf_mismatches
-        return math.inf if lost else -self.comparison.snr_db
+        return math.inf if self.snr_db is None or self.nonfinite_mismatches else -self.snr_db
 
 
 @dataclass(frozen=True)
@@ -65,11 +71,6 @@ class Pair:
         if self.a.dtype != self.b.dtype:
             return self
         return Pair(replace(self.a, scaling=None), replace(self.b, scaling=None))
-
-    def result(self, verdict: Literal["identical", "agree", "differ"], comparison: Comparison | None) -> TensorDiff:
-        return TensorDiff(
-            self.name, verdict, self.a.type_name, self.b.type_name, self.a.shape, self.b.shape, comparison
-        )
 
 
 def compare_pairs(pairs: Sequence[Pair], tolerance: Tolerance, progress: Progress | None) -> list[TensorDiff]:
@@ -106,10 +107,7 @@ def compare_pairs(pairs: Sequence[Pair], tolerance: Tolerance, progress: Progres
     for at, count, piece in map_pieces(measure, opened):
         measured[at] = measured[at].merge(piece) if at in measured else piece
         advance(count)
-    return [
-        _judged(pair, measured.get(at)) if at in comparable else pair.result("differ", None)
-        for at, pair in enumerate(pairs)
-    ]
+    return [_judged(pair, at in comparable, measured.get(at)) for at, pair in enumerate(pairs)]
 
 
 def explained(pair: Pair, result: TensorDiff) -> TensorDiff:
@@ -147,14 +145,18 @@ def _equal(a: Array, b: Array) -> bool:
 
 
 def _compare_piece(pair: Pair, a: Values, b: Values, start: int, stop: int, tolerance: Tolerance) -> Comparison:
+    # Like integers, the codes of 8 bits or fewer are too far apart for a neighbour to count as the same.
+    if tolerance == Tolerance() and a.dtype == b.dtype and a.dtype.bits <= 8:
+        tolerance = Tolerance(atol=0)
+    if tolerance.ulps is None:
+        limits = _strictest_default(a.dtype, b.dtype) if tolerance == Tolerance() else tolerance
+        result = compare(native_piece(b, start, stop), native_piece(a, start, stop), **limits._asdict())
+        if result.ok or limits is tolerance:
+            return result
     expected, actual = a.flat(start, stop), b.flat(start, stop)
-    if tolerance != Tolerance():
-        return compare(actual, expected, **tolerance._asdict())
-    if pair.a.type_name == pair.b.type_name:
-        # Like integers, the codes of 8 bits or fewer are too far apart for a neighbour to count as the same.
-        is_coarse = pair.a.dtype.bits <= 8 and pair.a.scaling is None
-        return compare(actual, expected, atol=0 if is_coarse else None)
-    result = compare(actual, expected)
+    result = compare(actual, expected, **tolerance._asdict())
+    if tolerance != Tolerance() or pair.a.type_name == pair.b.type_name:
+        return result
     scaled = [(side, tensor.dtype) for side, tensor in ((a, pair.a), (b, pair.b)) if isinstance(side, RealValues)]
     # A scale so coarse that nothing of the values is left excuses nothing.
     if result.ok or not scaled or result.snr_db < 1 or Kind.COMPLEX in (a.dtype.kind, b.dtype.kind):
@@ -171,6 +173,14 @@ def _compare_piece(pair: Pair, a: Values, b: Values, start: int, stop: int, tole
     return replace(result, mismatches=in_steps.mismatches, first_mismatch=in_steps.first_mismatch)
 
 
+@cache
+def _strictest_default(*types: DType) -> Tolerance:
+    """`compare` narrows its default atol for small values, but never below the error of rounding near zero."""
+    rtol, atol = default_tolerance(*types)
+    floor = max((dtype.float_format.smallest_positive / 2 for dtype in types if dtype.float_format), default=0.0)
+    return Tolerance(rtol, min(atol, floor))
+
+
 def _rounding_error(dtype: DType, pair: Pair) -> float:
     if dtype.float_format:
         return dtype.float_format.smallest_positive / 2
@@ -178,17 +188,22 @@ def _rounding_error(dtype: DType, pair: Pair) -> float:
     return 1.0 if "mxint8" in (pair.a.type_name, pair.b.type_name) else 0.5
 
 
-def _judged(pair: Pair, comparison: Comparison | None) -> TensorDiff:
-    same_type = pair.a.type_name == pair.b.type_name
-    if comparison is None:
-        return pair.result("identical" if same_type else "agree", None)
-    shape = pair.a.shape + comparison.shape[1:]
-    first = comparison.first_mismatch
-    if first is not None:
-        first = index_of(first[0], pair.a.shape) + first[1:]
-    comparison = replace(comparison, shape=shape, first_mismatch=first)
-    if not comparison.ok:
-        return pair.result("differ", comparison)
-    return pair.result(
-        "identical" if comparison.identical and same_type and not pair.a.scaling else "agree", comparison
+def _judged(pair: Pair, comparable: bool, found: Comparison | None) -> TensorDiff:
+    a, b = pair.a, pair.b
+    described = (a.type_name, b.type_name, a.shape, b.shape)
+    if not comparable:
+        return TensorDiff(pair.name, "differ", *described)
+    if found is None or (found.ok and a.dtype.kind is Kind.STRING):
+        verdict: Verdict = "identical" if a.type_name == b.type_name else "agree"
+        return TensorDiff(pair.name, verdict, *described, 0, None, 0, 0.0, math.inf)
+    first = found.first_mismatch
+    return TensorDiff(
+        pair.name,
+        "agree" if found.ok else "differ",
+        *described,
+        found.mismatches,
+        first and index_of(first[0], a.shape) + first[1:],
+        found.nan_mismatches + found.inf_mismatches,
+        found.max_abs_error,
+        found.snr_db,
     )

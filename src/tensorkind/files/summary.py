@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorkind.dtypes import Kind
+from tensorkind.files.codes import native_piece
 from tensorkind.files.scaled import dequantized
 from tensorkind.files.streaming import Progress, map_pieces
 from tensorkind.files.tensors import Tensor
 from tensorkind.files.values import Values
-from tensorkind.numerics.arrays import Array, part_type
+from tensorkind.numerics.arrays import Array, as_parts, part_type
 from tensorkind.numerics.stats import Stats, stats
 
 BINS = 12
@@ -32,10 +33,10 @@ class Summary:
 def summarize(tensors: Sequence[Tensor], progress: Progress | None = None) -> dict[str, Summary]:
     def measure(subject: tuple[str, Values], start: int, stop: int) -> tuple[str, int, bool, Stats | None, Array]:
         name, values = subject
-        piece, is_last = values.flat(start, stop), stop == values.size
+        piece, is_last = native_piece(values, start, stop), stop == values.size
         if values.dtype.kind is Kind.STRING:
             return name, stop - start, is_last, None, piece[:_SHOWN]
-        numbers = piece.view(part_type(values.dtype).numpy)
+        numbers = piece if part_type(values.dtype) == values.dtype else as_parts(piece).reshape(-1)
         if values.size > _HISTOGRAM_SAMPLE:
             count = max(len(numbers) * _HISTOGRAM_SAMPLE // values.size, 1)
             picks = np.random.default_rng(start).integers(len(numbers), size=count)

@@ -12,12 +12,12 @@ import numpy as np
 from tensorkind.dtypes import DType, Kind
 from tensorkind.files.buffers import Buffer, Bytes, Spool, as_bytes
 from tensorkind.numerics.arrays import Array
+from tensorkind.numerics.tiles import contiguous
 
 Box: TypeAlias = tuple[slice, ...]
 
 # Elements in one piece. A multiple of 8, so that a piece of any packed type starts on a byte.
 SPAN = 1 << 19
-_TILE = 128
 
 
 def spans(size: int, step: int = SPAN) -> Iterator[tuple[int, int]]:
@@ -128,13 +128,8 @@ class ArrayValues(Values):
     def flat(self, start: int, stop: int) -> Array:
         if self._array.flags.c_contiguous:
             return self._native(self._array.reshape(-1)[start:stop])
-        result = np.empty(stop - start, self._array.dtype)
-        filled = 0
-        for box in boxes(self.shape, start, stop):
-            part = self._array[box]
-            _copy(result[filled : filled + part.size].reshape(part.shape), part)
-            filled += part.size
-        return self._native(result)
+        parts = [contiguous(self._array[box]).reshape(-1) for box in boxes(self.shape, start, stop)]
+        return self._native(parts[0] if len(parts) == 1 else np.concatenate(parts))
 
     def array(self) -> Array:
         return self._native(self._array)
@@ -143,7 +138,8 @@ class ArrayValues(Values):
         return self._array
 
     def _native(self, array: Array) -> Array:
-        return array if array.dtype == self.dtype.numpy else array.astype(self.dtype.numpy)
+        native = self.dtype.numpy
+        return array.view(native) if array.dtype == native and native.metadata else array.astype(native, copy=False)
 
 
 class Elementwise(Values):
@@ -166,16 +162,3 @@ def _unpacked(data: Bytes, dtype: DType, count: int) -> Array:
     from tensorkind.numerics.pack import unpack
 
     return unpack(data, dtype, (count,))
-
-
-def _copy(target: Array, source: Array) -> None:
-    if source.dtype.kind == "V" and source.itemsize <= 8 and source.itemsize.bit_count() == 1:
-        # NumPy has fast strided loops only for its own types.
-        target, source = target.view(f"u{source.itemsize}"), source.view(f"u{source.itemsize}")
-    columns = source.shape[-1]
-    if abs(source.strides[-1]) < 64 or source.size < 8 * columns:
-        target[...] = source
-        return
-    # In a transpose each column comes from its own cache line; narrow strips use a line up before it is evicted.
-    for low, high in spans(columns, _TILE):
-        target[..., low:high] = source[..., low:high]

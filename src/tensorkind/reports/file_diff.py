@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -12,7 +13,6 @@ from tensorkind.reports.file_words import DOCUMENT_VERSION, counted, name_text
 from tensorkind.reports.text import printable
 
 _SHOWN = 20
-_MEASURES = ("mismatches", "first_mismatch", "nan_mismatches", "inf_mismatches", "max_abs_error", "max_ulp_error")
 
 
 def diff_lines(result: FileDiff, *, everything: bool = False) -> list[str]:
@@ -45,11 +45,7 @@ def diff_document(result: FileDiff) -> dict[str, object]:
 
 
 def _entry(tensor: TensorDiff) -> dict[str, object]:
-    entry = {key: value for key, value in vars(tensor).items() if key != "comparison"}
-    unmeasured = None if tensor.verdict == "differ" else 0
-    for key in (*_MEASURES, "snr_db"):
-        entry[key] = getattr(tensor.comparison, key, None if key in ("first_mismatch", "snr_db") else unmeasured)
-    return entry | {"causes": [vars(cause) for cause in tensor.causes]}
+    return vars(tensor) | {"causes": [vars(cause) for cause in tensor.causes]}
 
 
 def _types(tensor: TensorDiff) -> str:
@@ -58,15 +54,15 @@ def _types(tensor: TensorDiff) -> str:
 
 
 def _measures(tensor: TensorDiff) -> str:
-    found = tensor.comparison
-    if found is None or tensor.verdict == "identical":
-        unlike = "the shapes differ" if tensor.a_shape != tensor.b_shape else "the types cannot be compared"
-        return unlike if tensor.verdict == "differ" else tensor.verdict
-    errors = f"largest error {found.max_abs_error:.3g}, SNR {found.snr_db:.1f} dB"
-    if found.first_mismatch is None:
-        return f"within tolerance; {errors}" if found.max_abs_error else "the same values"
-    where = f"{found.mismatches:,} of {counted(found.count, 'value')} differ, first at {list(found.first_mismatch)}"
-    return f"{where}; {errors}" if found.max_abs_error and tensor.a_type != "string" else where
+    if tensor.mismatches is None:
+        return "the shapes differ" if tensor.a_shape != tensor.b_shape else "the types cannot be compared"
+    errors = f"largest error {tensor.max_abs_error:.3g}, SNR {tensor.snr_db:.1f} dB"
+    if tensor.first_mismatch is None:
+        same = "identical" if tensor.verdict == "identical" else "the same values"
+        return f"within tolerance; {errors}" if tensor.max_abs_error else same
+    total = f" of {math.prod(tensor.a_shape):,}" * (len(tensor.first_mismatch) == len(tensor.a_shape))
+    where = f"{tensor.mismatches:,}{total} values differ, first at {list(tensor.first_mismatch)}"
+    return f"{where}; {errors}" if tensor.max_abs_error and tensor.a_type != "string" else where
 
 
 def _names(names: Sequence[str], shown: int | None) -> str:
