@@ -72,7 +72,7 @@ class OnnxGraph(Graph):
             functions=original.functions,
         )
         graph = variant.graph
-        graph.name = original.graph.name or "variant"
+        graph.name = "variant"
         inputs = [spec for spec in inputs if spec.required]
         written = {name for operator in operators for name in operator.outputs}
         renamed = {spec.name: f"{spec.name}__fed" for spec in inputs if spec.name in written}

@@ -1,0 +1,43 @@
+"""Times whole commands, and measures their memory with that of their children."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+TENSORKIND = [sys.executable, "-m", "tensorkind"]
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    megabytes: float  # the peak of private memory; mapped files are not counted
+    output: str
+
+    def __str__(self):
+        return f"{self.seconds:.2f} s, {self.megabytes:.0f} MB"
+
+
+def seconds_for(command, status=0, **options):
+    start = time.perf_counter()
+    result = subprocess.run(command, capture_output=True, check=False, **options)
+    assert result.returncode == status, (command, result.stderr)
+    return time.perf_counter() - start
+
+
+def measure(command, *, repeats=5, status=0):
+    """Memory is watched in a run of its own, which also warms the caches, since watching takes a core."""
+    peak = 0
+    with tempfile.TemporaryFile("w+") as log, psutil.Popen(command, stdout=log, stderr=log) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                usage = [each.memory_info() for each in (process, *process.children(recursive=True))]
+                peak = max(peak, sum(memory.rss - getattr(memory, "shared", 0) for memory in usage))
+            time.sleep(0.004)
+        log.seek(0)
+        output = log.read()
+    return Measured(min(seconds_for(command, status) for _ in range(repeats)), peak / 1e6, output)
