@@ -45,7 +45,7 @@ def _kind_in(table: Table, kind: str) -> str:
 
 
 class _Decoder:
-    """Damage shows as an IndexError, a ValueError or a struct.error."""
+    """Damage shows as an IndexError or a ValueError."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -57,7 +57,7 @@ class _Decoder:
         return table
 
     def _number(self, letter: str, position: int) -> Any:
-        if position < 0:
+        if not 0 <= position <= len(self._data) - struct.calcsize(letter):
             raise IndexError("an offset leads outside the file")
         return struct.unpack_from(f"<{letter}", self._data, position)[0]
 
@@ -123,7 +123,7 @@ def decode(data: bytes, label: str) -> Table:
                 offset, size = tensor.pop(f"{prefix}offset", 0), tensor.pop(f"{prefix}size", 0)
                 if offset > 1:  # past the flatbuffer, as in models over 2 GB
                     tensor[f"{prefix}data"] = np.frombuffer(data, np.uint8, size, offset)
-    except (struct.error, IndexError, KeyError, ValueError, OverflowError) as error:
+    except (IndexError, KeyError, ValueError, OverflowError) as error:
         raise FileError(f"{label}: the TOSA model is truncated, damaged or from another schema ({error}).") from None
     return root
 
