@@ -34,6 +34,8 @@ def load(text, **options):
         ",a,b,c\n0,1.5,-2,3\n1,4,5.25,600\n",
         "INDEX,a,b,c\n1,1.5,-2,3\n2,4,5.25,600\n",
         ",a,b,c\n,1.5,-2,3\n,4,5.25,600\n",
+        "a,b,c,index\n1.5,-2,3,0.0\n4,5.25,600,1.0\n",
+        '# tensorkind: {"version": 1}\n1,5;-2;3\n4;5,25;600\n',
         "1.5|-2|3\n4|5.25|600\n",
     ],
 )
@@ -52,6 +54,8 @@ def test_text_as_people_save_it(text):
         ("1\n#N/A\n5\n", {}, "line 2 has '#N/A'"),
         ("1,2,3\n4,5\n6,7,8\n", {}, "line 2 does not have 3 values"),
         ("1,234;5,678\n", {}, "decimals or thousands"),
+        ("1.234;5,5\n", {}, "decimals or thousands"),
+        ("Index,Value\n0,\n1,\n", {}, "an index and no value"),
         ("1,2.5\n", {"dtype": "int8"}, "2.5, which int8 cannot hold"),
         ("1,128\n", {"dtype": "int8"}, "128, which int8 cannot hold"),
         ("1,1e39\n", {"dtype": "float32"}, "float32 cannot hold"),

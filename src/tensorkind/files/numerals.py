@@ -64,6 +64,14 @@ def wide_type(dtype: DType) -> type[np.generic]:
     return np.float64 if dtype.float_format else np.uint64 if dtype.name == "uint64" else np.int64
 
 
+def parse_plain(lines: list[str], separator: str | None, dtype: DType) -> Array | None:
+    """Fast, for rows of plain numbers of one length; None for anything else."""
+    try:
+        return np.loadtxt(lines, wide_type(dtype), None, separator, ndmin=2) if any(map(str.strip, lines)) else None
+    except ValueError:
+        return None
+
+
 def parse_cells(cells: Sequence[str], dtype: DType, place: Callable[[int], str]) -> Array:
     """The numbers in `wide_type(dtype)`. `place` says where the cell with a given index is."""
     parse: Callable[[str], float] = float if dtype.float_format else int

@@ -28,6 +28,7 @@ from tensorkind.files.numerals import (
     format_integers,
     narrow,
     parse_cells,
+    parse_plain,
     parts_of,
     with_inferred_type,
 )
@@ -60,13 +61,18 @@ class _LongList:
     start: int
     stop: int
 
-    def blocks(self) -> Iterator[list[str]]:
+    def blocks(self) -> Iterator[str]:
+        """Each holds whole values, on one line."""
         rest = ""
         for low, high in spans(self.stop - self.start - 2, _BLOCK):
-            text = self.buffer.view(self.start + 1 + low, self.start + 1 + high).tobytes().decode()
-            *cells, rest = (rest + text.replace('"', "")).split(",")
-            yield cells
-        yield [rest] if rest.strip() else []
+            text = self.buffer.view(self.start + 1 + low, self.start + 1 + high).tobytes().translate(None, b'"')
+            block, found, rest = (rest + text.decode().replace("\r", " ").replace("\n", " ")).rpartition(",")
+            if found:
+                yield block
+            elif len(rest) > 2 * _BLOCK:
+                raise InputError(f"it has {len(rest):,} characters without a comma; expected numbers")
+        if rest.strip():
+            yield rest
 
     def parsed(self) -> Any:
         check_header_size(self.stop - self.start, "a list of strings, or one without a type,")
@@ -159,7 +165,7 @@ def _find_typed(node: Any, keys: tuple[str | int, ...]) -> Iterator[tuple[tuple[
         kind = node.get("type", node.get("dtype"))
         shaped = isinstance(node.get("dims", node.get("shape")), list)
         # An operator's attribute in a test file has a name, a type and data too, but no dims.
-        if isinstance(kind, str) and ("data" in node or "cpuData" in node) and (shaped or "name" not in node):
+        if ("data" in node or "cpuData" in node) and (shaped or (isinstance(kind, str) and "name" not in node)):
             yield keys, node
             return
     if isinstance(node, dict) or (isinstance(node, list) and {dict, list} & set(map(type, node))):
@@ -182,13 +188,13 @@ def _resolved(node: Any, long_lists: list[_LongList]) -> Any:
 
 
 def _typed(path: Path, name: str, item: dict[str, Any], long_lists: list[_LongList]) -> Tensor:
-    dtype = find_dtype(item.get("type", item.get("dtype")))
-    dims = item.get("dims", item.get("shape"))
+    kind, dims = item.get("type", item.get("dtype")), item.get("dims", item.get("shape"))
+    dtype = None if kind is None else find_dtype(str(kind))
     shape = None if dims is None else checked_shape(dims, name)
     data = _resolved(item.get("data", item.get("cpuData")), long_lists)
-    if isinstance(data, _LongList) and (dtype.kind is Kind.STRING or shape is None):
+    if isinstance(data, _LongList) and (dtype is None or dtype.kind is Kind.STRING or shape is None):
         data = data.parsed()
-    if isinstance(data, _LongList) and shape is not None:
+    if isinstance(data, _LongList) and dtype and shape is not None:
         if 2 * math.prod(shape) > data.stop - data.start:
             raise InputError(f"{subject(name)} has too little data for its dims, {format_shape(shape)}")
         return Tensor(name, dtype, shape, partial(_open_long, path, name, dtype, shape, data))
@@ -201,9 +207,11 @@ def _open_long(path: Path, name: str, dtype: DType, shape: tuple[int, ...], data
     part, parts = parts_of(dtype)
     spool, count = Spool(), 0
     with blaming(path):
-        for cells in data.blocks():
-            spool.write(narrow(parse_cells(cells, part, lambda _: subject(name)), part))
-            count += len(cells)
+        for block in data.blocks():
+            wide = parse_plain([block], ",", part)
+            wide = parse_cells(block.split(","), part, lambda _: subject(name)) if wide is None else wide
+            spool.write(narrow(wide, part))
+            count += wide.size
         _check_count(name, shape, parts, count)
     return ItemValues(dtype, shape, spool.finish())
 

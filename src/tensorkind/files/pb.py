@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,13 +21,19 @@ from tensorkind.files.streaming import write_packed
 from tensorkind.files.tensors import Contents, Hint, Tensor
 
 _RAW_DATA = schema.TensorProto.RAW_DATA_FIELD_NUMBER
+# Dims, then the type STRING. Each string is a field of its own, and protobuf passes over those far faster.
+_STRINGS = re.compile(rb"(?:\x08[\x80-\xff]*[\x00-\x7f])*\x10\x08")
 _LARGEST_MESSAGE = 2**31 - 1
 
 
 def read(path: Path, hint: Hint) -> Contents:
     buffer, proto = Buffer.of_path(path), schema.TensorProto()
+    left_on_disk = []
     try:
-        left_on_disk = list(_merge_around(buffer.data, 0, len(buffer), proto, _RAW_DATA))
+        if _STRINGS.match(buffer.data):
+            proto.ParseFromString(buffer.data[:])
+        else:
+            left_on_disk = list(_merge_around(buffer.data, 0, len(buffer), proto, _RAW_DATA))
     except (DecodeError, IndexError):
         raise InputError("it is truncated, damaged or not an ONNX TensorProto") from None
     if not proto.data_type:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import json
+import math
+import operator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from tensorkind.dtypes import ECOSYSTEMS, SCALARS, Kind
+from tensorkind.dtypes import ECOSYSTEMS, SCALARS, DType, Kind
 from tensorkind.errors import InputError
 from tensorkind.files import notes
 from tensorkind.files.atomic import atomic_file
@@ -15,6 +19,7 @@ from tensorkind.files.limits import check_bytes, check_header_size, checked_shap
 from tensorkind.files.streaming import write_packed
 from tensorkind.files.strict_json import parse_json
 from tensorkind.files.tensors import Contents, Hint, Tensor
+from tensorkind.files.values import PackedValues
 
 METADATA = "__metadata__"
 _SPELLINGS = {name: entry.spelling for name, entry in ECOSYSTEMS["safetensors"].entries.items()}
@@ -33,22 +38,24 @@ def read(path: Path, hint: Hint) -> Contents:
     header = parse_json(buffer.data[8:start].decode(), "its header")
     metadata = notes.checked_metadata(header.pop(METADATA, None) or {})
     tensors, extents = [], []
+    layouts: dict[tuple[object, ...], tuple[DType, tuple[int, ...], int]] = {}  # few, however many tensors there are
     for name, entry in header.items():
-        match entry:
-            case {"dtype": str(spelling), "shape": dims, "data_offsets": [int(low), int(high)]} if low >= 0:
-                if spelling not in _TYPES:
-                    raise InputError(f"{subject(name)} has the unknown type {spelling!r:.40}")
-            case _:
-                raise InputError(f"{subject(name)} lacks a dtype, a shape or two data_offsets")
-        shape = checked_shape(dims, name)
-        check_bytes(name, _TYPES[spelling], shape, high - low)
-        tensors.append(Tensor.at(name, _TYPES[spelling], shape, buffer, start + low))
+        try:
+            key, (low, high) = (entry["dtype"], *entry["shape"]), entry["data_offsets"]
+            dtype, shape, size = layouts.get(key) or layouts.setdefault(key, _layout(name, entry))
+            low, high = operator.index(low), operator.index(high)
+        except (KeyError, TypeError):
+            raise InputError(f"{subject(name)} lacks a dtype, a shape or two data_offsets") from None
+        if high - low != size:
+            check_bytes(name, dtype, shape, high - low)
+        tensors.append(Tensor(name, dtype, shape, partial(PackedValues, dtype, shape, buffer, start + low)))
         extents.append((low, high, name))
     end = 0
     for low, high, name in sorted(extents):
         if low != end:
             raise InputError(f"{subject(name)} {'overlaps another' if low < end else 'follows unclaimed bytes'}")
         end = high
+    buffer.require(start + end, "its data")
     if start + end != len(buffer):
         raise InputError(f"it has {len(buffer) - start - end:,} bytes more than its header accounts for")
     return Contents(tensors, metadata)
@@ -70,6 +77,13 @@ def write(path: Path, contents: Contents) -> None:
     with atomic_file(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         write_packed(file, [(tensor, 8 + len(text) + offsets[tensor.name][0]) for tensor in stored.tensors])
+
+
+def _layout(name: str, entry: dict[str, Any]) -> tuple[DType, tuple[int, ...], int]:
+    if entry["dtype"] not in _TYPES:
+        raise InputError(f"{subject(name)} has the unknown type {entry['dtype']!r:.40}")
+    dtype, shape = _TYPES[entry["dtype"]], checked_shape(entry["shape"], name)
+    return dtype, shape, dtype.nbytes(math.prod(shape))
 
 
 def _carry(tensor: Tensor) -> Tensor:

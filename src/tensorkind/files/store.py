@@ -58,8 +58,11 @@ class TensorFile(Mapping[str, Value]):
     def __getitem__(self, name: str) -> Value:
         if name not in self.tensors:
             raise MissingTensorError(f"{self.path} has no tensor {name!r}.{suggest(str(name), self.tensors)}")
-        with blaming(self.path):
+        try:
             return self.tensors[name].value()
+        except Exception:
+            with blaming(self.path):  # entered only now, as it costs more than mapping a small tensor
+                raise
 
     def __contains__(self, name: object) -> bool:
         return name in self.tensors

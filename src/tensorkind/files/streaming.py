@@ -46,16 +46,17 @@ def map_pieces(
 
 def write_packed(file: BinaryIO, placed: Iterable[tuple[Tensor, int]]) -> None:
     """Writes each tensor's packed bytes at its offset, and leaves the file positioned at its end."""
-    lock = threading.Lock()
+    lock, at = threading.Lock(), -1
 
     def write(subject: tuple[Values, int], start: int, stop: int) -> None:
+        nonlocal at
         values, offset = subject
         data = values.packed(start, stop)
         position = offset + values.dtype.nbytes(start)
         with lock:
-            if file.tell() != position:
+            if at != position:
                 file.seek(position)
-            file.write(data.data)
+            at = position + file.write(data.data)
 
     for _ in map_pieces(write, (((tensor.open(), offset), tensor.size) for tensor, offset in placed)):
         pass
@@ -65,7 +66,7 @@ def write_packed(file: BinaryIO, placed: Iterable[tuple[Tensor, int]]) -> None:
 def _batches(subjects: Iterable[tuple[Subject, int]]) -> Iterator[list[tuple[Subject, int, int]]]:
     batch, elements = [], 0
     for subject, size in subjects:
-        for start, stop in spans(size):
+        for start, stop in [(0, size)] if 0 < size <= SPAN else spans(size):
             batch.append((subject, start, stop))
             elements += stop - start
             if elements >= _BATCH_ELEMENTS:

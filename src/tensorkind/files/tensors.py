@@ -15,7 +15,7 @@ from tensorkind.dtypes import DType, Kind, Quantization, TensorSpec, format_shap
 from tensorkind.dtypes import dtype as find_dtype
 from tensorkind.errors import InputError
 from tensorkind.files.buffers import Buffer
-from tensorkind.files.limits import checked_shape, subject
+from tensorkind.files.limits import MAX_RANK, checked_shape, subject
 from tensorkind.files.values import ArrayValues, Elementwise, PackedValues, Reinterpreted, Values
 from tensorkind.numerics.arrays import Array, as_array
 from tensorkind.numerics.quantized import Quantized
@@ -73,7 +73,8 @@ class Scaling:
                 )
 
 
-@dataclass(frozen=True)
+# Never changed in place, but not frozen: that would triple the cost of making one, and a file may hold a million.
+@dataclass(slots=True)
 class Tensor:
     """`open` may inflate or parse, so hold on to its result while reading, and no longer."""
 
@@ -91,11 +92,12 @@ class Tensor:
         if isinstance(value, Quantized):
             scaling = Scaling.of(value.quantization, value.scheme, value.global_scale)
             return replace(cls.of(name, value.values), scaling=scaling)
-        array = as_array(value)
-        if array.dtype == object and not all(issubclass(kind, str | bytes) for kind in set(map(type, array.flat))):
+        array = value if type(value) is np.ndarray else as_array(value)
+        if array.dtype.hasobject and not all(issubclass(kind, str | bytes) for kind in set(map(type, array.flat))):
             raise InputError(f"{subject(name)} holds Python objects; expected numbers or strings")
         dtype = find_dtype(array.dtype)
-        return cls(name, dtype, checked_shape(array.shape, name), partial(ArrayValues, dtype, array))
+        shape = array.shape if array.ndim <= MAX_RANK else checked_shape(array.shape, name)
+        return cls(name, dtype, shape, partial(ArrayValues, dtype, array))
 
     @classmethod
     def at(cls, name: str, dtype: DType, shape: tuple[int, ...], buffer: Buffer, offset: int = 0) -> Tensor:

@@ -6,7 +6,6 @@ import csv
 import io
 import math
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -28,8 +27,8 @@ from tensorkind.files.numerals import (
     format_integers,
     narrow,
     parse_cells,
+    parse_plain,
     parts_of,
-    wide_type,
     with_inferred_type,
 )
 from tensorkind.files.tensors import Contents, Hint, Tensor
@@ -145,12 +144,11 @@ def _read_numbers(path: Path, shape: tuple[int, ...] | None, dtype: DType) -> Te
     part, parts = parts_of(dtype)
     table, spool, count = _Table(any_lengths=shape is not None), Spool(), 0
     with path.open(encoding="utf-8-sig") as file:
-        head = file.read(_HEAD)
-        if head.startswith(NOTES_PREFIX):
-            layout = Layout({".csv": ",", ".tsv": "\t"}.get(path.suffix.lower()), 1)
-        else:
-            lines = head.split("\n")
-            layout = find_layout(lines[:-1] if len(head) == _HEAD and len(lines) > 3 else lines)
+        has_notes = file.read(len(NOTES_PREFIX)) == NOTES_PREFIX
+        file.readline() if has_notes else file.seek(0)
+        head = "\n" * has_notes + file.read(_HEAD)
+        lines = head.split("\n")
+        layout = find_layout(lines[:-1] if len(head) >= _HEAD and len(lines) > 3 else lines)
         file.seek(0)
         for _ in range(layout.first_line):
             file.readline()
@@ -166,7 +164,7 @@ def _read_numbers(path: Path, shape: tuple[int, ...] | None, dtype: DType) -> Te
     elif not count:
         raise InputError("it holds no numbers")
     else:
-        grid = (table.rows, (table.width - layout.indexed) // parts)
+        grid = (table.rows, (table.width - (layout.index_column is not None)) // parts)
         shape = grid if min(grid) > 1 and math.prod(grid) * parts == count else (count // parts,)
     return Tensor("", dtype, shape, partial(ItemValues, dtype, shape, spool.finish()))
 
@@ -187,9 +185,10 @@ def _blocks(file: TextIO, separator: str | None) -> Iterator[tuple[str, bool]]:
 
 def _parse_block(block: str, ends_line: bool, line: int, layout: Layout, dtype: DType, table: _Table) -> Array:
     rows_before = table.rows
-    wide = None if table.open_cells and "\n" in block else _parse_grid(block, layout, dtype)
+    irregular = layout.margin or (table.open_cells and "\n" in block)
+    wide = None if irregular else parse_plain(block.split("\n"), layout.separator, dtype)
     if wide is not None:
-        widths = [wide.shape[1]] * len(wide) if layout.indexed else []
+        widths = [wide.shape[1]] * len(wide) if layout.index_column is not None else []
         if ends_line:
             table.add(line, wide.shape[1], len(wide))
         else:
@@ -204,20 +203,11 @@ def _parse_block(block: str, ends_line: bool, line: int, layout: Layout, dtype: 
         table.open_cells += 0 if ends_line else len(cells)
     if ends_line:
         table.add(line, 0)
-    if not layout.indexed:
+    if layout.index_column is None:
         return wide.reshape(-1)
-    firsts = np.cumsum([0, *widths])[:-1]
+    if min(widths, default=layout.index_column + 2) < max(layout.index_column + 1, 2):
+        raise InputError("a row has an index and no value, or no index")
+    firsts = np.cumsum([layout.index_column, *widths])[:-1]
     if not ends_line or not np.isin(wide.flat[firsts] - np.arange(rows_before, table.rows), (0, 1)).all():
         raise InputError("its index column does not count the rows in order")
     return np.delete(wide, firsts)
-
-
-def _parse_grid(block: str, layout: Layout, dtype: DType) -> Array | None:
-    """Fast, for rows of plain numbers of one length."""
-    if layout.margin or not block.strip():
-        return None
-    try:
-        with warnings.catch_warnings(action="error"):
-            return np.loadtxt(block.split("\n"), wide_type(dtype), None, layout.separator, ndmin=2)
-    except (ValueError, Warning):
-        return None

@@ -21,7 +21,7 @@ class Layout:
     separator: str | None = None  # None stands for any whitespace
     first_line: int = 0  # the lines before it are headings
     margin: int = 0  # empty columns at the left
-    indexed: bool = False  # the first column only counts the rows
+    index_column: int | None = None  # one that only counts the rows
 
     def cells(self, line: str) -> list[str]:
         """Without the margin and the empty cells at the end. A blank line or a comment has none."""
@@ -47,14 +47,21 @@ def find_layout(lines: list[str]) -> Layout:
     margin = min((next(at for at, cell in enumerate(cells) if cell) for cells in data), default=0)
     titles = rows[headings - 1][1][margin:] if headings else []
     data = [cells[margin:] for cells in data]
-    counted = [cells[0] for cells in data if len(cells) > 1]
-    counts = any(counted == [str(row + first) for row in range(len(data))] for first in (0, 1))
+    if separator != ",":
+        _refuse_grouping([cell for cells in data for cell in cells])
     # pandas numbers the columns too, and leaves the corner empty.
     if len(data) > 1 and not data[0][0] and data[0][1:] == [str(column) for column in range(len(data[0]) - 1)]:
-        return Layout(separator, rows[headings][0] + 1, margin, indexed=True)
-    if separator != ",":
-        _refuse_grouping([cell for cells in data for cell in cells if "," in cell])
-    return Layout(separator, rows[headings][0], margin, bool(titles) and titles[0].lower() in _INDEX_TITLES and counts)
+        return Layout(separator, rows[headings][0] + 1, margin, 0)
+    return Layout(separator, rows[headings][0], margin, _index_column(titles, data))
+
+
+def _index_column(titles: list[str], data: list[list[str]]) -> int | None:
+    for column, title in enumerate(titles):
+        if title.lower() in _INDEX_TITLES and len(titles) > 1:
+            found = [parse_cell("".join(cells[column : column + 1]).replace(",", ".")) for cells in data]
+            if any(found == list(range(first, first + len(data))) for first in (0, 1)):
+                return column
+    return None
 
 
 def _separator(lines: list[str]) -> str | None:
@@ -97,9 +104,11 @@ def _is_heading(cells: list[str]) -> bool:
     return parse_cell(words[0]) is None and 2 * numbers <= len(words) and (not numbers or len(words[0]) > 3)
 
 
-def _refuse_grouping(with_comma: list[str]) -> None:
-    if with_comma and all(map(_GROUPED.fullmatch, with_comma)):
+def _refuse_grouping(cells: list[str]) -> None:
+    with_comma = [cell for cell in cells if "," in cell]
+    doubtful = with_comma if all(map(_GROUPED.fullmatch, with_comma)) else [cell for cell in cells if "." in cell]
+    if doubtful:
         raise InputError(
-            f"in {with_comma[0]!r} the comma could mark decimals or thousands; "
+            f"in {doubtful[0]!r:.40} a mark could stand for decimals or thousands; "
             "save it with decimal points and without thousands separators"
         )

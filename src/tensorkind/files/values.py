@@ -77,7 +77,8 @@ class PackedValues(Values):
         self._offset = offset
 
     def packed(self, start: int, stop: int) -> Bytes:
-        return self._buffer.view(self._offset + self.dtype.nbytes(start), self._offset + self.dtype.nbytes(stop))
+        bits = self.dtype.bits * self.dtype.lanes
+        return self._buffer.view(self._offset + start * bits // 8, self._offset + (stop * bits + 7) // 8)
 
     def flat(self, start: int, stop: int) -> Array:
         return _unpacked(self.packed(start, stop), self.dtype, stop - start)

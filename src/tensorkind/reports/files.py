@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
-from rich.console import RenderableType
-from rich.segment import Segment, Segments
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.segment import Segment
 
 from tensorkind.dtypes import Kind, format_shape
 from tensorkind.files.selection import select
@@ -22,7 +22,7 @@ from tensorkind.reports.text import printable, shorten, table
 # Up to here, reading the values takes no noticeable time.
 _SMALL_ELEMENTS = 1 << 24
 _SMALL_COUNT = 500
-_MAX_TABLE_ROWS = 200  # Rich lays out a thousand rows a second
+_MAX_TABLE_ROWS = 50  # Rich lays out a thousand rows a second
 _MAX_WITH_FIRST_VALUES = 4
 _BARS = "▁▂▃▄▅▆▇█"
 
@@ -31,6 +31,15 @@ _BARS = "▁▂▃▄▅▆▇█"
 class _Listing:
     tensors: list[Tensor]
     summaries: dict[str, Summary]
+
+
+@dataclass(frozen=True)
+class _Lines:
+    lines: list[str]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        width = options.max_width
+        yield Segment("".join(f"{line[at : at + width]}\n" for line in self.lines for at in range(0, len(line), width)))
 
 
 def listing(
@@ -58,7 +67,7 @@ def listing(
     headers += [">min", ">max", ">mean", ">std", "histogram"] if found.summaries else []
     rows = [_row(tensor, found.summaries.get(tensor.name)) for tensor in found.tensors]
     if rows:
-        lines += ["", columns([*headers, "notes" if any(row[-1] for row in rows) else ""], rows)]
+        lines += ["", _columns([*headers, "notes" if any(row[-1] for row in rows) else ""], rows)]
     if len(found.summaries) <= _MAX_WITH_FIRST_VALUES:
         firsts = [_first_values(file.tensors[name], summary) for name, summary in found.summaries.items()]
         lines += ["", *firsts] if firsts else []
@@ -83,7 +92,7 @@ def listing_document(
     }
 
 
-def columns(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> RenderableType:
+def _columns(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> RenderableType:
     """A table, which folds on a narrow terminal; a long one is only aligned, which is far quicker."""
     if len(rows) <= _MAX_TABLE_ROWS:
         result = table(*headers)
@@ -93,8 +102,7 @@ def columns(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Renderable
     lines = [[header.removeprefix(">") for header in headers], *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     form = "  ".join(f"{{:{'>' * h.startswith('>')}{width or ''}}}" for h, width in zip(headers, widths, strict=True))
-    # Rich measures and crops text, but passes a control segment through as it is.
-    return Segments([Segment("".join(form.format(*line) + "\n" for line in lines))])
+    return _Lines([form.format(*line).rstrip() for line in lines])
 
 
 def _gather(file: TensorFile, names: Sequence[str], values: bool | None, progress: Progress | None) -> _Listing:
