@@ -87,3 +87,8 @@ def test_one_planted_fault_gives_one_finding(corpus, reference, mutated, kind, c
     (fault,) = report.faults
     assert fault.op == mutant.operator and (fault.candidate == mutant.tensor or "qdq" in mutated)
     assert cause is None or cause in [each.kind for each in fault.causes]
+
+
+def test_a_model_without_scales_is_not_compared_with_floats(corpus):
+    with pytest.raises(tk.Error, match=r"holds no scales|runtimes install tosa"):
+        tk.check(corpus / "models/resnet8_f32.onnx", corpus / "models/resnet8_int8.tosa")

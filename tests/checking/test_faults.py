@@ -217,3 +217,22 @@ def test_the_examples_are_what_their_script_builds(examples, tmp_path):
     runpy.run_path(str(examples / "build.py"))["main"](tmp_path)
     onnx.checker.check_model(tmp_path / "model.onnx", full_check=True)
     assert all(tk.check(built, examples / built.name).verdict in ("identical", "agree") for built in tmp_path.iterdir())
+
+
+def test_a_difference_that_only_fusion_makes(tmp_path):
+    """ONNX Runtime merges two quantisations in a row into one, unless it is asked for the tensor between them."""
+    nodes, tensor = [make_node("Abs", ["x"], ["d0"])], "d0"
+    for number in (1, 2):
+        parameters = [f"scale{number}", f"zero{number}"]
+        nodes.append(make_node("QuantizeLinear", [tensor, *parameters], [f"q{number}"]))
+        nodes.append(make_node("DequantizeLinear", [f"q{number}", *parameters], [tensor := f"d{number}"]))
+    parameters = {"scale1": np.float32(0.5), "scale2": np.float32(0.02), "zero1": np.uint8(0), "zero2": np.uint8(0)}
+    report = tk.check(elementwise(tmp_path / "m.onnx", [*nodes, make_node("Neg", [tensor], ["y"])], **parameters))
+    assert kinds(report.outputs[0])[0] == "fused" and report.candidate.observer_effect > 0.1 and not report.faults
+    assert "only in the fused graph" in str(report)
+
+
+def test_the_labels_of_a_map_count(corpus, tmp_path):
+    model = onnx.load(corpus / "models/forest_zipmap.onnx")
+    next(node for node in model.graph.node if node.op_type == "ZipMap").attribute[0].ints[-1] += 1
+    assert not tk.check(corpus / "models/forest_zipmap.onnx", model.SerializeToString()).ok

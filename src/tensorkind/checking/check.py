@@ -241,7 +241,8 @@ def _inspect(
                 f"{side.graph.label} has more than {MAX_INNER_TENSORS} tensors; check it with --outputs-only."
             )
     shared = [feed for feed in plan.dataset.feeds if feed.pair.only is None]
-    given = [feed.link_for(samples[0].feeds[0][feed.link.reference.name].shape) for feed in shared] + list(plan.outputs)
+    given = [feed.link_for(samples[0].feeds[0][feed.link.reference.name].shape) for feed in shared]
+    given += [link for link in plan.outputs if link.reference.name in sides[0].graph.source.outputs]
     try:
         return inspect(sides, given, samples, tolerance)
     except ModelError as error:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorkind.dtypes import DType, Kind, Quantization, TensorSpec
+from tensorkind.errors import FileError
 from tensorkind.graphs.view import Graph, Role
 from tensorkind.numerics.cast import cast
 from tensorkind.numerics.quantize import dequantize, quantize
@@ -17,6 +18,7 @@ from tensorkind.numerics.quantized import Quantized
 Array = NDArray[Any]
 _PASSES_VALUES = (Role.LAYOUT, Role.CONVERT)
 _LONGEST_PASSAGE = 16
+_LARGEST_SCALE = 1e37
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,16 @@ class Encoding:
 
     def __str__(self) -> str:
         return f"{self.dtype} ({self.quantization})" if self.quantization else self.dtype.name
+
+
+def refuse_impossible_scales(graph: Graph) -> None:
+    """Runtimes compute with them all the same, but the tensor's values then stand for nothing."""
+    for spec in (graph.specs[name] for name in graph.activations if name in graph.specs):
+        if scales := spec.quantization:
+            is_scaled = np.all((np.asarray(scales.scale) > 0) & (np.asarray(scales.scale) < _LARGEST_SCALE))
+            zeros = np.asarray(scales.zero_point)
+            if not (is_scaled and spec.dtype.min <= zeros.min() and zeros.max() <= spec.dtype.max):
+                raise FileError(f"{graph.label}: tensor {spec.name!r} is {spec}, which no quantiser can have meant.")
 
 
 def grid_of(graph: Graph, name: str, own: Encoding) -> Encoding:

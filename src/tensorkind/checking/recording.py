@@ -67,6 +67,7 @@ def record(
     holds_one = formats.for_writing(path).single
     with ExitStack() as stack:
         side = ModelSide(REFERENCE, stack.enter_context(open_model(model, signature=signature, timeout=timeout)))
+        side.load()
         graph = side.graph
         refuse_overwrite(path, *files_read([graph], feeding))
         if holds_one and (layers or len(graph.outputs) > 1):
@@ -84,7 +85,8 @@ def record(
             sample = dataset.sample(index)
             values = observe(sample) if observe else dict(sample.feeds[REFERENCE])
             values |= {name + EXPOSED: values[name] for name in graph.source.outputs if observe}
-            values |= side.outputs([sample])[0]
+            results = side.outputs([sample])[0]
+            values |= {name: results[name] for name in graph.source.outputs}
             _add_sample(columns, values, index, dataset.count, sample.name)
 
     inputs, outputs = [pair.reference.name for pair in pairs], graph.source.outputs

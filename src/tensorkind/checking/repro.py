@@ -65,11 +65,14 @@ def _write_fault(outcome: Outcome, fault: Layer, group: Group, folder: Path) -> 
     expected, actual = evidence.expected, evidence.actual
     if subject == REFERENCE:
         expected, actual = link.lay_back(actual), link.lay_back(expected)
+    if link.ends[subject].encoding.quantization and not graph.specs[name].quantization:
+        # The operator alone knows no scales, so it can only be held to stored values.
+        expected, actual = (link.ends[subject].encoding.store(values) for values in (expected, actual))
     manifest = Manifest(1, list(inputs), [name], (), None)
     save(folder / "expected.npz", with_scales(graph, inputs) | {name: expected}, metadata=manifest.metadata())
 
     found = compare(actual, expected)
-    if found.snr_db < fault.explained_snr_db < float("inf"):
+    if expected.dtype.kind == "f" and found.snr_db < fault.explained_snr_db < float("inf"):
         tolerance = ["--min-snr", f"{(found.snr_db + fault.explained_snr_db) / 2:.1f}"]
     else:
         tolerance = ["--atol", f"{found.max_abs_error / 2:.3g}"]
@@ -81,7 +84,7 @@ def _write_fault(outcome: Outcome, fault: Layer, group: Group, folder: Path) -> 
     twin = f" {files[REFERENCE]} is its counterpart in the reference." if len(files) == 2 else ""
     lines = [
         f"{files[subject]} holds {fault.op!r}, which writes {name!r}.{twin}",
-        "expected.npz holds its inputs and the output that it should give, as real values.",
+        "expected.npz holds its inputs and the output that it should give.",
         f"Its largest error is {found.max_abs_error:.3g}.",
         *(f"Likely cause: {cause.text}." for cause in fault.causes[:1]),
         f"\nTo see the difference, run in this folder:\n\n    {command}\n",

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from tensorkind.checking.encoding import Array, Encoding
+from tensorkind.checking.encoding import Array, Encoding, refuse_impossible_scales
 from tensorkind.dtypes import TensorSpec
 from tensorkind.graphs.view import Graph, Role
 from tensorkind.runtimes.model import Model, Program
@@ -66,10 +66,11 @@ class ModelSide(Side):
     def load(self) -> None:
         self.model.program.load()
         self.notes = self.model.program.notes
+        refuse_impossible_scales(self.graph)
 
     def outputs(self, samples: Sequence[Sample]) -> list[Values]:
         results = self.model.program.run_many([sample.feeds[self.position] for sample in samples])
-        return [{name: as_array(value) for name, value in result.items()} for result in results]
+        return [_as_arrays(result) for result in results]
 
     @contextmanager
     def observer(self) -> Iterator[Run]:
@@ -92,6 +93,17 @@ class ModelSide(Side):
         """Leaves out inner sequences and maps, which cannot be fed back as arrays."""
         results, outputs = program.run(feeds), self.graph.source.outputs
         return {name: as_array(v) for name, v in results.items() if isinstance(v, np.ndarray) or name in outputs}
+
+
+def _as_arrays(outputs: Mapping[str, Value]) -> Values:
+    """The keys of maps, such as a classifier's labels, count as an output of their own."""
+    arrays = {}
+    for name, value in outputs.items():
+        arrays[name] = as_array(value)
+        maps = [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict)]
+        if maps:
+            arrays[f"{name} keys"] = np.array([str(key) for item in maps for key in sorted(item)], object)
+    return arrays
 
 
 def as_array(value: Value) -> Array:

@@ -87,7 +87,7 @@ class OutputTally:
             self.nonfinite_mismatches += nonfinite
             if not nonfinite and (found.error_energy or not found.mismatches):
                 snr = decibels(found.signal_energy, found.error_energy)
-            if not link.coarser.is_exact and _is_classifier_shaped(actual):
+            if not link.coarser.is_exact and actual.size and _is_classifier_shaped(actual):
                 scores = actual.reshape(len(actual), -1), expected.reshape(len(actual), -1)
                 self.rows += len(actual)
                 self.same_top += int(np.count_nonzero(scores[0].argmax(1) == scores[1].argmax(1)))

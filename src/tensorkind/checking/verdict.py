@@ -19,7 +19,7 @@ _FLOORS_DB = ((53, 160.0), (24, 60.0), (16, 30.0), (11, 30.0), (8, 12.0), (0, 6.
 _FULL_PRECISION = 24
 # Healthy operators excuse a noisy output, but not one that has lost its signal.
 _SIGNAL_LOST_DB = 3.0
-_FUSED_ONLY_DB = 12.0
+_FUSED_ONLY_DB, _NEGLIGIBLE_DB = 20.0, 100.0
 
 
 def floor_db(precision: float) -> float:
@@ -48,12 +48,12 @@ class OutputJudge:
         if tally.shape_conflict:
             ok = False
             causes.append(Cause("shape", tally.shape_conflict))
-        elif not ok and not self._tolerance and not tally.nonfinite_mismatches and self._is_healthy(link):
+        elif self._is_healthy(link):
             if self._is_fused_only(link):
                 causes.append(
-                    Cause("fused", "it differs only in the fused graph, and agrees once inner tensors are exposed")
+                    Cause("fused", "the difference shows only in the fused graph: exposing inner tensors removes it")
                 )
-            elif self._is_accumulated_rounding(link):
+            elif not (ok or self._tolerance or tally.nonfinite_mismatches) and self._is_accumulated_rounding(link):
                 ok, rule = True, "rounding in each operator"
         aligned = link.aligned(*(side[name] for side, name in zip(self._untouched[0], link.names, strict=True)))
         if not ok and aligned:
@@ -110,7 +110,7 @@ class OutputJudge:
         if link.coarser.is_exact or link.candidate.name in self._jumpy or link.reference.name in self._jumpy:
             # Here a fused kernel's rounding can flip a decision, unless nothing at all differs once it is gone.
             return math.isinf(exposed) and exposed > plain and self._precision >= _FULL_PRECISION
-        return exposed > plain + _FUSED_ONLY_DB and plain < floor_db(self._precision)
+        return exposed > plain + _FUSED_ONLY_DB and plain < _NEGLIGIBLE_DB
 
     def _is_accumulated_rounding(self, link: Link) -> bool:
         assert self._inspection

@@ -155,6 +155,10 @@ def _causes(own: OwnError, *, with_values: bool) -> list[Cause]:
                 "clipping", f"{own.clipped / own.values:.1%} of values are clipped at the range {low:.4g} to {high:.4g}"
             )
         )
+    if not causes and own.error <= own.explained and own.peak_severity > 1:
+        causes.append(
+            Cause("outliers", f"a few values are off by {own.peak_severity:.3g} times what rounding explains")
+        )
     ours, theirs = (Counter(operator.type for operator in span.having(*POINTWISE)) for span in own.group.spans)
     if own.group.spans[0].operators and own.group.spans[0].main.type == own.group.spans[1].main.type:
         causes += [Cause("operators", f"only the reference applies {name}") for name in ours - theirs]

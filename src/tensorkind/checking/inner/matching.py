@@ -171,7 +171,9 @@ def _nearest(
                     here = structures[1].places[name] / len(structures[1].places)
                     near = near[np.argsort(np.abs(progress[near] - here), kind="stable")]
                 for column in near[: 2 * _NEAREST if row[near[:1]].sum() < 100 else _NEAREST]:
-                    yield (columns[column][0], name), columns[column][1], variation[column] / energy[column]
+                    # Stored values have their zero point in them, which is no measure of the real ones' mean.
+                    share = 1.0 if as_stored else variation[column] / energy[column]
+                    yield (columns[column][0], name), columns[column][1], share
 
 
 def match_by_value(

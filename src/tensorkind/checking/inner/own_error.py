@@ -48,7 +48,7 @@ class OwnError:
     high: float = -math.inf
     along_signal: float = 0.0  # the dot product of the error and the expected values
     samples: int = 0
-    peak_severity: float = 0.0
+    explained_peak: float = 0.0
     unequal: int = 0
     nonfinite: int = 0
     beyond_tolerance: int = 0
@@ -73,6 +73,10 @@ class OwnError:
         ):
             return math.inf
         return max(_ratio(self.error, self.explained) ** 0.5, self.peak_severity, self._gain_severity)
+
+    @property
+    def peak_severity(self) -> float:
+        return _ratio(self.max_abs_error, self.explained_peak)
 
     @property
     def peak(self) -> float:
@@ -117,12 +121,15 @@ class OwnError:
 
         allowed = _allowance(self.group, found.count, found.signal_energy, profile.peak, fine, coarse)
         self.explained += allowed.energy
-        peak_severity = _ratio(found.max_abs_error, allowed.peak)
-        self.peak_severity = max(self.peak_severity, peak_severity)
+        self.explained_peak = max(self.explained_peak, allowed.peak)
         if found.nan_mismatches or found.inf_mismatches or (found.mismatches and not found.error_energy):
             return math.inf
         clipping_severity = 10 ** ((2 * _HEAVY_CLIPPING_DB - clipping_db) / 40)
-        return max(_ratio(found.error_energy, allowed.energy) ** 0.5, peak_severity, min(clipping_severity, 2))
+        return max(
+            _ratio(found.error_energy, allowed.energy) ** 0.5,
+            _ratio(found.max_abs_error, allowed.peak),
+            min(clipping_severity, 2),
+        )
 
     def _clip(self, actual: Array, expected: Array) -> tuple[Array, Array, float]:
         """Limits both to what both can hold. What that loses is counted apart from the operator's arithmetic."""

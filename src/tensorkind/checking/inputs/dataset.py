@@ -17,7 +17,7 @@ from tensorkind.checking.settings import Feeding
 from tensorkind.checking.sides import CANDIDATE, REFERENCE, Sample, Values
 from tensorkind.dtypes import dtype, format_shape
 from tensorkind.errors import InputError, suggest
-from tensorkind.graphs.view import Graph
+from tensorkind.graphs.view import Graph, Role
 
 USUAL_SAMPLES = 4
 # A model with few inputs needs more samples to show as much.
@@ -129,6 +129,7 @@ def slots_for(graphs: tuple[Graph, Graph], pairs: Sequence[InputPair], feeding: 
         described = list(zip(owners, (pair.reference, pair.candidate), strict=True))
         ours, theirs = (End.of(graph, spec.name) for graph, spec in described)
         link = Link.between(ours, theirs, pair.axes)
+        _refuse_unusable(link, pair, owners)
         spellings = [name for graph, spec in described for name in (graph.public_names.get(spec.name), spec.name)]
         names = tuple(dict.fromkeys(name for name in spellings if name is not None))
         # A range without a name is not meant for token ids and masks.
@@ -143,6 +144,22 @@ def slots_for(graphs: tuple[Graph, Graph], pairs: Sequence[InputPair], feeding: 
             f"--range applies to no input; name one, as in --range {known[0] if known else 'NAME'}=LOW:HIGH."
         )
     return slots
+
+
+def _refuse_unusable(link: Link, pair: InputPair, graphs: Sequence[Graph]) -> None:
+    if pair.reference.container:
+        raise InputError(
+            f"{graphs[0].label}: input {link.names[0]!r} is a {pair.reference}; only `tensorkind.open` can feed one."
+        )
+    for end, other, graph in zip(link.ends, link.ends[::-1], graphs, strict=True):
+        if end.encoding.is_exact and not other.encoding.is_exact and end.encoding.dtype.bits <= 16:
+            operands = (graph.specs.get(op.inputs[0]) for op in graph.operators if op.role is Role.DOT and op.inputs)
+            is_integer = any(spec and spec.dtype.is_integer for spec in operands)
+            if is_integer and not any(spec.quantization for spec in graph.specs.values()):
+                raise InputError(
+                    f"{graph.label} is quantised but holds no scales, so {end.encoding} cannot be compared with "
+                    f"{other.encoding}. Check it against the model that it was made from, or run that as MODEL@tosa."
+                )
 
 
 def suppliers_for(slots: Sequence[Slot], feeding: Feeding, *, splits_batches: bool) -> Mapping[int, Supplier]:

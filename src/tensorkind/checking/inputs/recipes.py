@@ -163,8 +163,6 @@ def choose_recipe(
 ) -> Recipe:
     """`graphs` holds each model with its name for the input and its inputs' shapes. `positive` keeps noise above 0."""
     spec, name = pair.reference, pair.reference.name
-    if spec.container:
-        raise InputError(f"Input {name!r} is a {spec.container}, which cannot be generated or read from a file.")
     if spec.dtype.kind is Kind.STRING:
         return OneOf(_WORDS, "assorted words")
     words = f"{name} {pair.candidate.name}".lower()
