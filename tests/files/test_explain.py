@@ -119,6 +119,7 @@ def test_ties():
     x = np.arange(-40, 40) / 4
     even, away = np.rint(x), np.trunc(x + np.copysign(0.5, x))
     assert kinds(away.astype(np.int8), even.astype(np.int8)) == ["ties"]
+    assert kinds(away.astype(np.int8) - 7, even.astype(np.int8) - 7) == ["ties"]
     assert kinds(even * 0.1, away * 0.1, step=0.1) == ["ties"]
     assert kinds(np.trunc(x).astype(np.int8), away.astype(np.int8)) == ["truncation"]
     bits = np.arange(0x3F800000, 0x3FC00000, 0x4000, dtype=np.uint32)

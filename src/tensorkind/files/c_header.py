@@ -107,8 +107,18 @@ def _definition(tensor: Tensor, wanted: str, taken: set[str]) -> Iterator[str]:
         lengths = np.array([len(_encoded(text)) for text in values.array().flat], np.uint32)
         yield from _definition(Tensor.of("", lengths), f"{name}_lengths", taken)
     if scaling:
-        yield from _definition(replace(scaling.scale, name=""), f"{name}_scale", taken)
-        yield from _definition(replace(scaling.zero_point, name=""), f"{name}_zero_point", taken)
+        yield from _definition(_narrowed(scaling.scale, np.float32), f"{name}_scale", taken)
+        yield from _definition(_narrowed(scaling.zero_point, np.int32), f"{name}_zero_point", taken)
+
+
+def _narrowed(parameter: Tensor, native: type[np.generic]) -> Tensor:
+    """A single scale or zero point in 32 bits, as firmware has them, if that is exact."""
+    if not parameter.shape:
+        wide = parameter.open().array()
+        with np.errstate(all="ignore"):
+            if wide.astype(native) == wide:
+                return Tensor.of("", wide.astype(native))
+    return replace(parameter, name="")
 
 
 def _c_type(dtype: DType) -> str:

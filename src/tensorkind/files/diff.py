@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,11 +12,13 @@ from pathlib import Path
 from tensorkind.dtypes import DTypeLike
 from tensorkind.errors import FileError, InputError
 from tensorkind.files import formats
+from tensorkind.files.atomic import PathLike
 from tensorkind.files.jobs import executor, ordered_map
 from tensorkind.files.pair_diff import Pair, TensorDiff, Tolerance, Verdict, compare_pairs, explained
 from tensorkind.files.selection import select
 from tensorkind.files.store import TensorFile, load
 from tensorkind.files.streaming import Progress
+from tensorkind.files.tensors import Tensor
 
 # Explaining takes a tenth of a second a tensor, and a file's tensors tend to differ for one reason.
 MAX_EXPLAINED = 10
@@ -49,8 +52,8 @@ class FileDiff:
 
 
 def diff(
-    a: str | os.PathLike[str],
-    b: str | os.PathLike[str],
+    a: PathLike,
+    b: PathLike,
     *,
     rtol: float | None = None,
     atol: float | None = None,
@@ -69,8 +72,7 @@ def diff(
     tolerance = Tolerance(rtol, atol, ulps)
     if not all(limit is None or limit >= 0 for limit in tolerance):
         raise InputError("A tolerance is negative or NaN; expected zero or more.")
-    files = [load(path) if not _may_be_untyped(path) else None for path in (a, b)]
-    first, second = _described((a, b), files, dtype, shape, include, exclude)
+    first, second = _load_both((a, b), dtype, shape, lambda names: select({*names, ""}, include, exclude))
     chosen = select({*first, *second}, include, exclude) | {""}
     names_a, names_b = ([name for name in file if name in chosen] for file in (first, second))
     if len(names_a) == len(names_b) == 1 and (first.format.single or second.format.single or "" in names_a + names_b):
@@ -102,55 +104,48 @@ def diff(
     )
 
 
-def _may_be_untyped(path: str | os.PathLike[str]) -> bool:
-    """Such a file is read last, so that text is parsed once, in the right type."""
-    return formats.by_suffix(path) in (formats.RAW, formats.TEXT)
-
-
-def _described(
-    paths: tuple[str | os.PathLike[str], ...],
-    files: list[TensorFile | None],
+def _load_both(
+    paths: tuple[PathLike, PathLike],
     dtype: DTypeLike | None,
     shape: Sequence[int] | None,
-    include: Sequence[str],
-    exclude: Sequence[str],
+    choose: Callable[[TensorFile], set[str]],
 ) -> tuple[TensorFile, TensorFile]:
-    for side in sorted((0, 1), key=lambda side: formats.by_suffix(paths[side]) is formats.RAW):
-        file, other = files[side], files[1 - side]
+    """The file that says more about itself is read first, so that it can describe the other."""
+    flat = (formats.TEXT, formats.RAW)
+
+    def load_described(path: PathLike, other: TensorFile | None) -> TensorFile:
+        file = None if formats.by_suffix(path) in flat else load(path)
         if file is not None and not file.untyped:
-            continue
+            return file
         if dtype is not None or shape is not None:
-            files[side] = _load_if_fitting(paths[side], dtype, shape, strict=True)
-            continue
-        names = select({*other, ""}, include, exclude) & set(other) if other is not None else set()
-        if other is None or len(names) != 1 or other.format is formats.RAW:
-            files[side] = load(paths[side])
-            continue
-        model = other.tensors[names.pop()]
-        is_binary = formats.by_suffix(paths[side]) is formats.RAW or bool(
-            file and any(t.opaque for t in file.tensors.values())
-        )
-        # Rounding text to a narrow float would hide how far it is from the other side.
-        rounds = model.dtype.is_float and model.dtype.bits < 32 and not is_binary
-        if other.untyped and not is_binary:
-            files[side] = load(paths[side])
-        else:
-            files[side] = _load_if_fitting(paths[side], None if rounds else model.dtype, model.shape, strict=is_binary)
-    first, second = files
-    assert first is not None and second is not None
-    return first, second
+            return load(path, dtype=dtype, shape=shape)
+        models = [] if other is None else [other.tensors[name] for name in choose(other) if name in other]
+        if other is None or len(models) != 1:
+            return load(path)
+        if formats.by_suffix(path) is formats.RAW or any(t.opaque for t in (file.tensors.values() if file else ())):
+            return load(path, dtype=models[0].dtype, shape=models[0].shape)
+        return _load_text_like(path, models[0], with_type=not other.untyped)
+
+    ranks = [
+        (None, formats.TEXT, formats.RAW).index(kind if kind in flat else None)
+        for kind in map(formats.by_suffix, paths)
+    ]
+    order = -1 if ranks[0] > ranks[1] else 1
+    leader = load_described(paths[::order][0], None)
+    follower = load_described(paths[::order][1], leader)
+    if leader.untyped and not follower.untyped:
+        leader = load_described(paths[::order][0], follower)
+    return (leader, follower) if order > 0 else (follower, leader)
 
 
-def _load_if_fitting(
-    path: str | os.PathLike[str], dtype: DTypeLike | None, shape: Sequence[int] | None, *, strict: bool
-) -> TensorFile:
+def _load_text_like(path: PathLike, model: Tensor, *, with_type: bool) -> TensorFile:
     """Text that the other side's type or shape does not fit is read as it stands, and then differs."""
-    for hinted_dtype, hinted_shape in [] if strict else [(dtype, shape), (None, shape)]:
-        try:
-            return load(path, dtype=hinted_dtype, shape=hinted_shape)
-        except FileError:
-            continue
-    return load(path, dtype=dtype, shape=shape) if strict else load(path)
+    # Rounding text to a narrow float would hide how far it is from the other side.
+    rounds = model.dtype.is_float and model.dtype.bits < 32
+    for dtype in [model.dtype, None] if with_type and not rounds else [None]:
+        with suppress(FileError):
+            return load(path, dtype=dtype, shape=model.shape)
+    return load(path)
 
 
 def _compare_shards(

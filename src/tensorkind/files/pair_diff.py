@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, reduce
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -149,28 +149,31 @@ def _compare_piece(pair: Pair, a: Values, b: Values, start: int, stop: int, tole
     if tolerance == Tolerance() and a.dtype == b.dtype and a.dtype.bits <= 8:
         tolerance = Tolerance(atol=0)
     if tolerance.ulps is None:
+        expected, actual = native_piece(a, start, stop), native_piece(b, start, stop)
         limits = _strictest_default(a.dtype, b.dtype) if tolerance == Tolerance() else tolerance
-        result = compare(native_piece(b, start, stop), native_piece(a, start, stop), **limits._asdict())
+        result = compare(actual, expected, **limits._asdict())
         if result.ok or limits is tolerance:
             return result
-    expected, actual = a.flat(start, stop), b.flat(start, stop)
-    result = compare(actual, expected, **tolerance._asdict())
-    if tolerance != Tolerance() or pair.a.type_name == pair.b.type_name:
-        return result
-    scaled = [(side, tensor.dtype) for side, tensor in ((a, pair.a), (b, pair.b)) if isinstance(side, RealValues)]
-    # A scale so coarse that nothing of the values is left excuses nothing.
-    if result.ok or not scaled or result.snr_db < 1 or Kind.COMPLEX in (a.dtype.kind, b.dtype.kind):
-        return result
-    # Quantisation explains an error of up to the element type's own rounding, in units of each element's scale.
-    allowance = np.zeros(stop - start, np.float32)
-    rtol = result.rtol
-    for side, dtype in scaled:
-        allowance += np.nan_to_num(side.steps(start, stop), posinf=0) * _rounding_error(dtype, pair)
-        rtol += default_tolerance(dtype)[0]
-    allowance = np.maximum(allowance, max(result.atol, 1e-30))
+        scaled = [(side, tensor) for side, tensor in ((a, pair.a), (b, pair.b)) if isinstance(side, RealValues)]
+        # A scale so coarse that nothing of the values is left excuses nothing.
+        if scaled and pair.a.type_name != pair.b.type_name and result.snr_db >= 1:
+            steps = [(side.steps(start, stop), tensor) for side, tensor in scaled]
+            return _within_quantization(result, actual, expected, steps)
+    return compare(b.flat(start, stop), a.flat(start, stop), **tolerance._asdict())
+
+
+def _within_quantization(
+    result: Comparison, actual: Array, expected: Array, steps: list[tuple[Array, Tensor]]
+) -> Comparison:
+    """Allows each value the rounding error of the stored type, in units of that value's scale."""
+    rtol = result.rtol + sum(default_tolerance(tensor.dtype)[0] for _, tensor in steps)
     with np.errstate(all="ignore"):
-        in_steps = compare(*(side.astype(np.float64) / allowance for side in (actual, expected)), rtol=rtol, atol=1.001)
-    return replace(result, mismatches=in_steps.mismatches, first_mismatch=in_steps.first_mismatch)
+        allowance = reduce(np.add, (step * _rounding_error(tensor) for step, tensor in steps))
+        np.fmax(allowance, np.float32(max(result.atol, 1e-37)), out=allowance)
+        measured = compare(actual / allowance, expected / allowance, rtol=rtol, atol=1.001)
+    if result.nan_mismatches or result.inf_mismatches or np.isinf(allowance).any():
+        return result
+    return replace(result, mismatches=measured.mismatches, first_mismatch=measured.first_mismatch)
 
 
 @cache
@@ -181,11 +184,11 @@ def _strictest_default(*types: DType) -> Tolerance:
     return Tolerance(rtol, min(atol, floor))
 
 
-def _rounding_error(dtype: DType, pair: Pair) -> float:
-    if dtype.float_format:
-        return dtype.float_format.smallest_positive / 2
+def _rounding_error(tensor: Tensor) -> float:
+    if tensor.dtype.float_format:
+        return tensor.dtype.float_format.smallest_positive / 2
     # mxint8 may clip a block's largest value by one step.
-    return 1.0 if "mxint8" in (pair.a.type_name, pair.b.type_name) else 0.5
+    return 1.0 if tensor.type_name == "mxint8" else 0.5
 
 
 def _judged(pair: Pair, comparable: bool, found: Comparison | None) -> TensorDiff:

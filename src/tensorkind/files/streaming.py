@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import BinaryIO, TypeVar
 
+import numpy as np
+
 from tensorkind.files.jobs import executor, ordered_map
 from tensorkind.files.tensors import Tensor
 from tensorkind.files.values import SPAN, Values, spans
@@ -22,6 +24,7 @@ _BATCH_ELEMENTS = 4 * SPAN
 _THREADED_FROM = 1 << 15
 # Memory bandwidth is used up long before a large machine's cores are, and each thread holds a few pieces.
 _MAX_THREADS = 6
+_HEAP_KEPT_BYTES = 12 << 20
 
 
 def map_pieces(
@@ -39,6 +42,8 @@ def map_pieces(
     if len(first) < 2:
         yield from chain.from_iterable(map(run, first))
         return
+    # Once glibc has freed a block this large it keeps smaller ones, and pieces no longer fault their pages in anew.
+    np.empty(_HEAP_KEPT_BYTES, np.uint8)
     threads = min(get_threads(), _MAX_THREADS)
     with executor(workers=threads) as pool:
         yield from chain.from_iterable(ordered_map(pool, run, chain(_drain(first), batches), threads + 2))

@@ -183,9 +183,16 @@ def _rounding(evidence: Evidence) -> Cause | None:
     lead = f"{evidence.share(differs)} are one step off"
     sides = ((found, wanted, "here", "in the expected values"), (wanted, found, "in the expected values", "here"))
     for even, other, even_side, other_side in sides:
-        rules = {"away from zero": np.abs(other) > np.abs(even), "up": other > even}
+        # Stored integers have a zero point added, which moves the centre and may change the parity.
+        centred = real(even[other < even]).max(initial=-math.inf) <= real(even[other > even]).min(initial=math.inf)
+        is_even = (even % 2 == 0).all()
+        rules = {
+            "away from zero": is_even and (np.abs(other) > np.abs(even)).all(),
+            "up": is_even and (other > even).all(),
+            "away from the zero point": centred and len(np.unique(even)) >= 8 and np.ptp(even % 2) == 0,
+        }
         for rule, holds in rules.items():
-            if (even % 2 == 0).all() and holds.all():
+            if holds:
                 return Cause("ties", f"{lead}, as when ties round to even {even_side} but {rule} {other_side}")
     for smaller, other, side, _ in sides:
         if len(found) >= 16 and (np.abs(smaller) < np.abs(other)).all():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -108,6 +109,8 @@ def _columns(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Renderabl
 def _gather(file: TensorFile, names: Sequence[str], values: bool | None, progress: Progress | None) -> _Listing:
     chosen = select(file.tensors, names)
     tensors = [tensor for tensor in file.tensors.values() if tensor.name in chosen]
+    if len(tensors) > _MAX_TABLE_ROWS and not file.format.model:  # a checkpoint's own order means nothing
+        tensors.sort(key=lambda tensor: re.sub(r"\d+", lambda digits: digits[0].zfill(9), tensor.name))
     small = len(tensors) <= _SMALL_COUNT and sum(tensor.size for tensor in tensors) <= _SMALL_ELEMENTS
     wanted = bool(names) or small if values is None else values
     return _Listing(tensors, summarize(tensors, progress) if wanted else {})
