@@ -10,13 +10,14 @@ import numpy as np
 from tensorkind.checking.encoding import Array, Encoding
 from tensorkind.checking.inner.matching import HUGE, Seen, Structures, accumulated_db
 from tensorkind.checking.inner.structure import POINTWISE, PRODUCTS, TRANSPARENT, Span, Structure
-from tensorkind.checking.links import End, Link
+from tensorkind.checking.links import End, Link, squeezed
 from tensorkind.checking.sides import Values
 from tensorkind.graphs.view import Operator, Role
 from tensorkind.numerics.stats import stats
 
 ROUNDING = 1 / math.sqrt(12)  # the RMS error of rounding to a step of 1
 _WEIGHTS_SAMPLED = 1 << 15
+_MANY_CHANNELS = 256
 _COARSE_NOISE, _PRESENT = 1e-4, 1e-30
 
 
@@ -59,6 +60,7 @@ class Group:
     is_channelwise: bool  # each channel has weights, and a scale, of its own
     quantizes_at_run_time: bool
     depth: int  # the terms in its longest sum
+    channels: int  # rounded weights err alike everywhere, so their error has only this many independent parts
     same_weights: bool
     biases: tuple[float, float]  # the RMS of each side's largest constant with a value for each channel
     is_wide: bool  # too much happens inside it for its noise to be estimated
@@ -132,6 +134,7 @@ class Grouper:
             is_channelwise=is_channelwise and bool(through) and not inner,
             quantizes_at_run_time=any(operator.quantizes_at_run_time for operator in operators),
             depth=max(self._depth(side, link, spans[side], weights[side]) for side in (0, 1)),
+            channels=min(self._channels(side, link, weights[side]) for side in (0, 1)),
             same_weights=same_weights,
             biases=(self._bias(0, link, spans[0]), self._bias(1, link, spans[1]))
             if is_coarse and all(weights)
@@ -179,19 +182,32 @@ class Grouper:
         values = np.concatenate([end.encoding.real(sample[side][end.name]).ravel() for sample in self._seen])
         return Profile.of(values).noise(step)
 
+    def _channels(self, side: int, link: Link, weights: Sequence[tuple[Operator, str]]) -> int:
+        """Of the last product's result: the end of its weights' shape that the result has too."""
+        result = self._example[side].get(link.names[side])
+        shapes = [self._structures[side].graph.specs[name].static_shape for op, name in weights if op.role in PRODUCTS]
+        if result is None or not shapes or not shapes[-1]:
+            return _MANY_CHANNELS
+        ends = [size for size in (shapes[-1][0], shapes[-1][-1]) if size and size in result.shape]
+        return max(ends, default=_MANY_CHANNELS)
+
     def _depth(self, side: int, link: Link, span: Span, weights: Sequence[tuple[Operator, str]]) -> int:
         values: Values = self._example[side]
         if link.names[side] not in values:
             return 1
         result = values[link.names[side]]
         depths = [values[name].size // max(result.size, 1) for name in span.reads if name in values]
-        for operator, name in weights:
-            shape = self._structures[side].graph.specs[name].static_shape
-            if operator.role in PRODUCTS and shape:
-                channels = [size for size in (shape[0], shape[-1]) if size in result.shape]
-                depths.append(math.prod(shape) // max(*channels, 1, 1))
-        if span.having(Role.SOFTMAX, Role.OTHER, Role.DOT) and not weights:
-            depths += [values[name].shape[-1] for name in span.reads if name in values and values[name].ndim]
+        specs = self._structures[side].graph.specs
+        depths += [
+            (specs[name].size or 0) // self._channels(side, link, [(op, name)])
+            for op, name in weights
+            if op.role in PRODUCTS
+        ]
+        operands = [values[name] for name in span.reads if name in values and values[name].size > 1]
+        if span.having(Role.SOFTMAX, Role.DOT) and not weights:
+            depths += [operand.shape[-1] for operand in operands]
+        if span.having(Role.OTHER):  # a normalisation may sum over all but one axis
+            depths += [operand.size // min(squeezed(operand.shape)) for operand in operands]
         return max(depths, default=1)
 
     def _measure_weight_noise(self, side: int, name: str, packed_bits: int | None) -> float:

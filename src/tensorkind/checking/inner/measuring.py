@@ -232,7 +232,8 @@ class _Nudges:
             else:
                 # A nudge of less than a step would be rounded away, so a whole one is taken and the response scaled.
                 size = math.ceil(size * rms / end.grid.step) * end.grid.step / rms if end.grid.step else size
-                change = np.float32(size * rms) * (signs * (real != 0))
+                # Every value gets its share, and large ones more: it is near them that activations let errors through.
+                change = np.maximum(np.abs(real), np.float32(rms)) * np.float32(size) * (signs * (real != 0))
             with np.errstate(over="ignore", invalid="ignore"):
                 feeds[end.name], sizes[link.names] = end.encoding.store(np.asarray(real + change)), size
         return feeds, sizes

@@ -18,6 +18,7 @@ from tensorkind.numerics.compare import compare
 # in their approximations; narrow floats and quantised values are dominated by one rounding that is well understood.
 _WIDE_FLOAT_MARGIN, _NARROW_FLOAT_MARGIN, _QUANTIZED_MARGIN = 6.0, 3.0, 1.75
 _PEAK_MARGIN = 2.5
+_COMPOSITE_MARGIN = 4.0  # a body holds many operators, and their errors add up
 _HEAVY_CLIPPING_DB = 20.0
 _MOST_INDEPENDENT_CHANNELS, _SMALLEST_GAIN_ERROR = 64, 0.02
 
@@ -156,6 +157,8 @@ def _allowance(group: Group, count: int, signal: float, peak: float, fine: Respo
 
     eps = max(grid.eps for grid in grids)
     margin = _WIDE_FLOAT_MARGIN if eps < 1e-6 else _NARROW_FLOAT_MARGIN
+    if any(operator.body_types for span in group.spans for operator in span.operators):
+        margin *= _COMPOSITE_MARGIN
     ulps = eps * math.sqrt(1 + group.depth / 64 if eps < 1e-6 else 1)
     floor = eps * group.has(Role.CURVE) + max(
         (
@@ -168,6 +171,7 @@ def _allowance(group: Group, count: int, signal: float, peak: float, fine: Respo
     float_energy = margin**2 * (fine.energy + ulps**2 * signal + floor**2 * count)
     float_peak = margin * (_PEAK_MARGIN * fine.peak + 2 * ulps * peak + floor)
 
+    coarse = coarse.scaled(1 + 1.5 / math.sqrt(group.channels))
     steps = sorted(grid.step for grid in grids)
     rounding = count * sum((step * ROUNDING) ** 2 for step in steps)
     quantized_energy = _QUANTIZED_MARGIN**2 * (rounding + coarse.energy + group.output_noise**2 * signal)
