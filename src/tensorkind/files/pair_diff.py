@@ -15,7 +15,7 @@ from tensorkind.files.codes import native_piece
 from tensorkind.files.scaled import RealValues, dequantized
 from tensorkind.files.streaming import Progress, map_pieces
 from tensorkind.files.tensors import Tensor
-from tensorkind.files.values import Values
+from tensorkind.files.values import SPAN, Values
 from tensorkind.numerics.arrays import Array, index_of
 from tensorkind.numerics.compare import compare, default_tolerance
 from tensorkind.numerics.comparison import Comparison
@@ -113,10 +113,8 @@ def compare_pairs(pairs: Sequence[Pair], tolerance: Tolerance, progress: Progres
 def explained(pair: Pair, result: TensorDiff) -> TensorDiff:
     if not pair.kinds_match or pair.a.size != pair.b.size or pair.a.dtype.kind is Kind.STRING:
         return result
-    if pair.a.shape != pair.b.shape:
-        flat = Pair(*(side.reshaped((side.size,)) for side in (dequantized(pair.a), dequantized(pair.b))))
-        if compare_pairs([flat], Tolerance(), None)[0].verdict != "differ":
-            return replace(result, causes=(Cause("reshaped", "the same values in the same order, in another shape"),))
+    if pair.a.shape != pair.b.shape and all(_begin_alike(pair, n) for n in (min(pair.a.size, SPAN), pair.a.size)):
+        return replace(result, causes=(Cause("reshaped", "the same values in the same order, in another shape"),))
     if _stored_alike(pair):
         pair = pair.as_stored()
     step = limits = None
@@ -126,6 +124,11 @@ def explained(pair: Pair, result: TensorDiff) -> TensorDiff:
         limits = ((pair.b.dtype.min - zero) * step, (pair.b.dtype.max - zero) * step)
     actual, expected = (dequantized(side).open().mapped() for side in (pair.b, pair.a))
     return replace(result, causes=explain(actual, expected, step=step, limits=limits))
+
+
+def _begin_alike(pair: Pair, count: int) -> bool:
+    heads = Pair(dequantized(pair.a).head(count), dequantized(pair.b).head(count))
+    return compare_pairs([heads], Tolerance(), None)[0].verdict != "differ"
 
 
 def _stored_alike(pair: Pair) -> bool:

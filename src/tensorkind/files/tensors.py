@@ -131,8 +131,9 @@ class Tensor:
             return array
         return Quantized(array, self.scaling.quantization(), self.scaling.scheme, self.scaling.global_scale)
 
-    def reshaped(self, shape: tuple[int, ...]) -> Tensor:
-        return replace(self, shape=shape, open=lambda: Elementwise(self.dtype, self.open(), np.asarray, shape))
+    def head(self, count: int) -> Tensor:
+        """The first elements, in one row."""
+        return replace(self, shape=(count,), open=lambda: Elementwise(self.dtype, self.open(), np.asarray, (count,)))
 
     def reinterpreted(self, dtype: DType, shape: tuple[int, ...]) -> Tensor:
         return replace(
