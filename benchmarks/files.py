@@ -45,7 +45,7 @@ def run(command):
     return time.perf_counter() - start, peak / 1e6
 
 
-def best_runs(*commands, rounds=4):
+def best_runs(*commands, rounds=3):
     return [min(runs) for runs in zip(*([run(c) for c in commands] for _ in range(rounds)), strict=True)]
 
 

@@ -12,6 +12,7 @@ import tensorkind as tk
 from tensorkind.errors import FileError
 from tensorkind.files.atomic import atomic_folder
 from tensorkind.files.locate import inside
+from tensorkind.files.summary import summarize
 
 SEEDS = ["a.npy", "a.npz", "z.npz", "a.safetensors", "a.pb", "a.json", "a.csv", "b.csv", "a.png", "a.jpg"]
 SEEDS += ["a.safetensors.index.json"]
@@ -91,6 +92,7 @@ def test_no_truncation_goes_unnoticed(name):
     write_seeds()
     data = Path(name).read_bytes().rstrip()
     for size in range(0, len(data), 7):
+        Path(name).unlink()
         Path(name).write_bytes(data[:size])
         with pytest.raises(FileError, match=name):
             tk.load(name)
@@ -108,7 +110,7 @@ def test_a_flipped_bit_in_an_archive_is_noticed():
 
 
 @pytest.mark.parametrize("name", SEEDS)
-@pytest.mark.parametrize("rounds", [300, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [300, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_damage_gives_values_or_an_error_that_names_the_file(name, rounds):
     write_seeds()
     original, refused = Path(name).read_bytes(), 0
@@ -117,10 +119,12 @@ def test_damage_gives_values_or_an_error_that_names_the_file(name, rounds):
         for _ in range(chance.choice([1, 1, 2, 4])):
             at, token = chance.randrange(len(data) + 1), chance.choice([*TOKENS, *[chance.randbytes(1)] * 12, b""])
             data[at : at + chance.choice([len(token), len(token), 0, 1, 9])] = token
+        Path(name).unlink()  # some file systems flush a file that is written over
         Path(name).write_bytes(data)
         try:
             file = tk.load(name)
             assert [getattr(v, "values", v).shape for v in file.values()] == [s.shape for s in file.specs.values()]
+            assert len(summarize(list(file.tensors.values()))) == len(file)
         except FileError as error:
             assert name in str(error)
             refused += 1

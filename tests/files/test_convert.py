@@ -182,10 +182,13 @@ def test_memory_does_not_grow_with_a_tensor(options):
 
 
 def test_shards_stay_shards(checkpoint):
+    source = Path("in/model.safetensors.index.json")
+    source.write_text(source.read_text().replace('"total_size"', '"total_parameters": 7, "total_size"'))
     steps = []
     tk.convert("in", "out", to="mxfp4", progress=lambda done, total: steps.append(done / total))
     assert steps == sorted(steps) and steps[-1] == 1
     index = json.loads(Path("out/model.safetensors.index.json").read_text())
+    assert index["metadata"] == {"total_parameters": 7, "total_size": 12 * 100 * (64 + 4)}
     assert len(set(index["weight_map"].values())) == 12
     for name, shard in index["weight_map"].items():
         assert name in dict(safetensors.deserialize(Path("out", shard).read_bytes()))

@@ -166,7 +166,7 @@ def _convert_shards(
     converted: list[ConvertedTensor] = []
     job = partial(_convert_file, plan, None if cluster else counter.add)
     # Each job is itself spread over the cores; a second one fills the gaps that the first leaves.
-    with sharded.new_checkpoint(target, len(shards)) as staged, executor(cluster, workers=2) as pool:
+    with sharded.new_checkpoint(target, len(shards), source=file.path) as staged, executor(cluster, workers=2) as pool:
         try:
             for tensors in ordered_map(pool, job, zip(shards, staged, strict=True), window=len(shards)):
                 converted += tensors

@@ -22,7 +22,7 @@ SHARD_BYTES = 5_000_000_000
 
 def read(path: Path, hint: Hint) -> Contents:
     index = _find_index(path)
-    weight_map = _weight_map(index) if index else {}
+    weight_map = _read_index(index)[0] if index else {}
     if index:
         shards = {name: inside(index.parent, name, owner=index) for name in sorted(set(weight_map.values()))}
     else:
@@ -72,8 +72,13 @@ def output_files(path: Path, count: int) -> tuple[Path, list[Path]]:
 
 
 @contextmanager
-def new_checkpoint(path: Path, count: int) -> Iterator[list[Path]]:
-    """Paths to write the shards to. They and their index appear together when the block ends without an error."""
+def new_checkpoint(path: Path, count: int, *, source: Path | None = None) -> Iterator[list[Path]]:
+    """Paths to write the shards to. They and their index appear together when the block ends without an error.
+
+    The index takes over the metadata of the `source` checkpoint's.
+    """
+    source_index = source and _find_index(source)
+    inherited = _read_index(source_index)[1] if source_index else {}
     index, shards = output_files(path, count)
     # Shards of an earlier checkpoint of this name go with its index.
     stale = [glob.escape(file.name) for file in outputs(path)] if index.exists() else []
@@ -88,7 +93,9 @@ def new_checkpoint(path: Path, count: int) -> Iterator[list[Path]]:
                     raise FileError(f"Cannot write {path}: two shards would hold {subject(tensor.name)}.")
                 total += tensor.nbytes
         with atomic_file(folder / index.name) as file:
-            file.write(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2).encode())
+            file.write(
+                json.dumps({"metadata": inherited | {"total_size": total}, "weight_map": weight_map}, indent=2).encode()
+            )
 
 
 def _find_index(path: Path) -> Path | None:
@@ -98,9 +105,11 @@ def _find_index(path: Path) -> Path | None:
     return next(iter(indexes), None)
 
 
-def _weight_map(index: Path) -> dict[str, str]:
+def _read_index(index: Path) -> tuple[dict[str, str], dict[str, object]]:
+    """The weight map and the metadata."""
     check_header_size(index.stat().st_size, "its index")
     match parse_json(index.read_text(encoding="utf-8-sig"), "its index"):
-        case {"weight_map": dict(found)} if all(isinstance(shard, str) for shard in found.values()):
-            return found
+        case {"weight_map": dict(found), **rest} if all(isinstance(shard, str) for shard in found.values()):
+            metadata = rest.get("metadata")
+            return found, metadata if isinstance(metadata, dict) else {}
     raise InputError('its index has no "weight_map" from tensor names to file names')

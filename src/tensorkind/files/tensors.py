@@ -18,7 +18,7 @@ from tensorkind.files.buffers import Buffer
 from tensorkind.files.limits import MAX_RANK, checked_shape, subject
 from tensorkind.files.values import ArrayValues, Elementwise, PackedValues, Reinterpreted, Values
 from tensorkind.numerics.arrays import Array, as_array
-from tensorkind.numerics.quantized import Quantized
+from tensorkind.numerics.quantized import BLOCK_SCHEMES, Quantized
 
 Value: TypeAlias = Array | Quantized
 
@@ -36,10 +36,13 @@ class Scaling:
 
     @classmethod
     def of(cls, parameters: Quantization, scheme: str | None = None, global_scale: float | None = None) -> Scaling:
+        axis = -1 if parameters.block and parameters.axis is None else parameters.axis
+        parts = (as_array(parameters.scale), as_array(parameters.zero_point))
+        scale, zero_point = (Tensor.of("", p.reshape(()) if axis is None and p.size == 1 else p) for p in parts)
         return cls(
-            Tensor.of("", parameters.scale),
-            Tensor.of("", parameters.zero_point),
-            parameters.axis,
+            scale,
+            zero_point,
+            axis,
             parameters.block,
             scheme,
             None if global_scale is None else float(global_scale),
@@ -57,6 +60,8 @@ class Scaling:
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         """Raises unless there is one scale, or one for each channel or block of a tensor of this shape."""
         axis, block = self.axis, self.block
+        if self.scheme is not None and self.scheme not in BLOCK_SCHEMES:
+            raise InputError(f"{subject(name)} has the unknown block format {self.scheme!r:.40}")
         if axis is not None and not (type(axis) is int and -len(shape) <= axis < len(shape)):
             raise InputError(f"{subject(name)} has {len(shape)} axes, but scales along axis {axis!r:.20}")
         if block is not None and not (type(block) is int and block > 0 and axis is not None):
