@@ -57,7 +57,7 @@ class Link:
     def ends(self) -> tuple[End, End]:
         return self.reference, self.candidate
 
-    @property
+    @cached_property
     def names(self) -> tuple[str, str]:
         return self.reference.name, self.candidate.name
 

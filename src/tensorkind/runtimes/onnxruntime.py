@@ -87,7 +87,9 @@ class OrtSession:
     def run(self, inputs: Sequence[Value]) -> list[Value]:
         given = zip(self._input_names, inputs, strict=True)
         feeds = {name: _to_runtime(value) for name, value in given if value is not None}
-        results = dict(zip(self._plain, self._session.run(self._plain, feeds), strict=True)) if self._plain else {}
+        # The public `run` first looks every input up in a list, which is quadratic for a model cut at each tensor.
+        plain = self._session._sess.run(self._plain, feeds, None) if self._plain else []
+        results = dict(zip(self._plain, plain, strict=True))
         if self._foreign:
             wrapped = {
                 name: ort.OrtValue.ortvalue_from_numpy(value) if isinstance(value, np.ndarray) else value

@@ -75,6 +75,7 @@ class Grouper:
 
     def __init__(self, structures: Structures, seen: Seen, assumed_noise: float) -> None:
         self._structures, self._seen, self._example, self._assumed_noise = structures, seen, seen[0], assumed_noise
+        self._made: dict[object, Group] = {}
         self._weight_noise = cache(self._measure_weight_noise)
         self._fingerprint = cache(self._take_fingerprint)
 
@@ -86,7 +87,12 @@ class Grouper:
             ours, theirs = (self._structures[side].span(link.names[side], by_name[side]) for side in (0, 1))
             if theirs.operators and all(name in s.places for s, name in zip(self._structures, link.names, strict=True)):
                 reads = [*(by_name[0][name] for name in ours.reads), *(by_name[1][name] for name in theirs.reads)]
-                groups.append(self._group(link, (ours, theirs), tuple({read.names: read for read in reads}.values())))
+                key = (link.names, link.axes, *((read.names, read.axes) for read in reads))
+                if key not in self._made:
+                    self._made[key] = self._group(
+                        link, (ours, theirs), tuple({read.names: read for read in reads}.values())
+                    )
+                groups.append(self._made[key])
         return sorted(groups, key=lambda group: self._structures[1].places[group.link.candidate.name])
 
     def _group(self, link: Link, spans: tuple[Span, Span], reads: tuple[Link, ...]) -> Group:
@@ -104,6 +110,7 @@ class Grouper:
                     continue
                 if operator.role in PRODUCTS:
                     through += noise**2
+                    direct += noise**2 * structure.graph.specs[name].dtype.is_float  # its bias is as narrow
                     scales = structure.graph.specs[name].quantization
                     is_channelwise &= operator.role is Role.DEPTHWISE and (scales is None or scales.axis is not None)
                 else:
@@ -146,13 +153,13 @@ class Grouper:
 
     def _inner_noise(self, side: int, link: Link, span: Span, reads: Sequence[Link]) -> float:
         """The squared relative noise of the unpaired tensors that are rounded on the way."""
-        graph, values = self._structures[side].graph, self._example[side]
+        values = self._example[side]
         edges = [each.ends[side].grid for each in (link, *reads)]
         total = 0.0
         for operator in span.operators:
             for name in operator.outputs:
                 if name in values and name != link.names[side]:
-                    end = End.of(graph, name, values[name])
+                    end = self._structures[side].end(name)
                     encoding = end.encoding
                     if operator.role in TRANSPARENT and encoding in edges:
                         continue

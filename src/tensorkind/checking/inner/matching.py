@@ -28,6 +28,7 @@ Structures = tuple[Structure, Structure]
 
 _SKETCH_SIZE, _ROWS_AT_ONCE, _NEAREST = 256, 256, 4
 _EXACT_DB, _SURE_DB, _PLAUSIBLE_DB, _FAINT_DB = 150.0, 60.0, 15.0, 3.0
+_SPAN_BUDGET = 16
 _NEAR_BEST_DB, _VANISHING_DB = 6.0, 12.0
 _ALIAS_PENALTY_DB, _STEP_PENALTY_DB = 3.0, 0.5
 # Attention masks add the type's lowest value, which would drown everything else in a tensor.
@@ -52,7 +53,7 @@ class Match:
 
 def link_between(structures: Structures, seen: Seen, names: tuple[str, str], axes: Axes) -> Link:
     ours, theirs = (side[name] for side, name in zip(seen[0], names, strict=True))
-    ends = End.of(structures[0].graph, names[0], ours), End.of(structures[1].graph, names[1], theirs)
+    ends = structures[0].end(names[0]), structures[1].end(names[1])
     return Link.between(*ends, axes, (ours.shape, theirs.shape))
 
 
@@ -93,11 +94,17 @@ class _Sketches:
         self.by_shape: dict[Shape, list[str]] = defaultdict(list)
         for name in structure.places:
             values = samples[0].get(name)
-            if values is None or name in taken or not values.size or name not in structure.graph.producers:
+            if (
+                values is None
+                or name not in structure.observed
+                or name in taken
+                or not values.size
+                or name not in structure.graph.producers
+            ):
                 continue
             is_steady = all(name in sample and sample[name].shape == values.shape for sample in samples)
             if is_steady and dtype(values.dtype).kind not in (Kind.STRING, Kind.COMPLEX):
-                end = End.of(structure.graph, name, values)
+                end = structure.end(name)
                 self._ends[name] = replace(end, encoding=replace(end.encoding, quantization=None)) if as_stored else end
                 self.by_shape[values.shape].append(name)
 
@@ -265,10 +272,15 @@ def _without_strangers(structures: Structures, known: Sequence[Link], matches: S
         for name in structures[1].span(match.link.candidate.name, boundaries[1]).reads:
             later_db[name].append(match.db)
     kept = []
+    # In the wake of a fault, stray matches each reach back to it. Past a budget they wait for its repair instead.
+    budget = _SPAN_BUDGET * len(structures[1].graph.operators)
     for match in sorted(matches, key=lambda match: structures[1].places[match.link.candidate.name]):
         names = match.link.names
         if match.db < _SURE_DB:
+            if budget < 0:
+                continue
             ours, theirs = (structures[side].span(names[side], boundaries[side]) for side in (0, 1))
+            budget -= len(theirs.operators)
             are_twins = ours.types == theirs.types or 0 < len(ours.having(*LANDMARKS)) == len(theirs.having(*LANDMARKS))
             error_vanishes = max(later_db[names[1]], default=-math.inf) > match.db + _VANISHING_DB
             read_alike = {boundaries[0][name] for name in ours.reads} == {boundaries[1][name] for name in theirs.reads}

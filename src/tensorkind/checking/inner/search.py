@@ -19,7 +19,7 @@ from tensorkind.checking.settings import Tolerance
 from tensorkind.checking.sides import ModelSide, Run, Sample, Side, Values, both
 
 _PAIRING_BYTES = 1 << 23
-_MOST_REPAIRS = 12
+_MOST_REPAIRS, _FEW_SUSPECTS = 12, 6
 # A smaller error than this does not upset the pairing of later tensors.
 _HARMLESS_DB = 60.0
 _HEALED = 0.1  # of an error's energy
@@ -83,8 +83,11 @@ class _Search:
         self._adopt(
             [*self.links, *(link for group in self._grouper.groups(self.links) for link in guesser.hidden(group))]
         )
-        self._drop_false_links()
-        if self._repair():
+        # A few suspects are often a false pair. Many are the wake of a true fault, which has to be repaired first.
+        is_quiet = len(self._suspects()) <= _FEW_SUSPECTS
+        if is_quiet:
+            self._drop_false_links()
+        if self._repair() or not is_quiet:
             self._drop_false_links()
         self._move_links()
 

@@ -7,6 +7,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorkind.checking.links import End
+from tensorkind.checking.sides import Values
 from tensorkind.graphs.view import Graph, Operator, Role
 
 PRODUCTS = (Role.DOT, Role.DEPTHWISE)
@@ -40,10 +42,18 @@ class Span:
 
 
 class Structure:
-    def __init__(self, graph: Graph, observed: Collection[str]) -> None:
+    def __init__(self, graph: Graph, example: Values) -> None:
         self.graph = graph
         self.places = graph.activations
-        self.observed = {name for name in observed if name in self.places}
+        self.observed = {name for name in example if name in self.places}
+        self._example = example
+        self._ends: dict[str, End] = {}
+        self._weights: dict[int, list[str]] = {}
+
+    def end(self, name: str) -> End:
+        if name not in self._ends:
+            self._ends[name] = End.of(self.graph, name, self._example[name])
+        return self._ends[name]
 
     def operands(self, operator: Operator) -> list[str]:
         return [name for name in dict.fromkeys(operator.inputs) if name in self.places]
@@ -53,6 +63,11 @@ class Structure:
 
     def weights(self, operator: Operator) -> list[str]:
         """The constants that it computes with, followed back through dequantisation and transposes; largest first."""
+        if operator.index not in self._weights:
+            self._weights[operator.index] = self._find_weights(operator)
+        return self._weights[operator.index]
+
+    def _find_weights(self, operator: Operator) -> list[str]:
         found = []
         for name in operator.inputs[:1] if operator.role is Role.LOOKUP else operator.inputs:
             while name not in self.graph.constants and name not in self.places:
