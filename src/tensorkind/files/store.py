@@ -92,9 +92,9 @@ def load(
     text is int64 or float64 in the shape of its rows.
     """
     hint = Hint(None if dtype is None else find_dtype(dtype), None if shape is None else _hinted_shape(shape))
-    located = locate(path)
-    file_format = formats.for_reading(located)
     with blaming(path):
+        located = locate(path)
+        file_format = formats.for_reading(located)
         contents = notes.decode(file_format.read(located, hint))
         return TensorFile(located, file_format, _described(contents, hint))
 
