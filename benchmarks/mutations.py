@@ -16,8 +16,9 @@ import numpy as np
 from mutants import KINDS, mutator
 
 import tensorkind as tk
-from tensorkind.checking.check import Request, run_check
+from tensorkind.checking.check import run_check
 from tensorkind.checking.links import End
+from tensorkind.checking.request import Request
 from tensorkind.graphs.view import Role
 
 FAMILIES = {

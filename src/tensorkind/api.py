@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkind.checking.check import Request, run_check
+from tensorkind.checking.check import run_check
+from tensorkind.checking.request import Request
 from tensorkind.checking.results import Result
 from tensorkind.checking.settings import Data, Feeding, Range, Tolerance
 from tensorkind.errors import MismatchError

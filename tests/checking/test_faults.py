@@ -236,3 +236,10 @@ def test_the_labels_of_a_map_count(corpus, tmp_path):
     model = onnx.load(corpus / "models/forest_zipmap.onnx")
     next(node for node in model.graph.node if node.op_type == "ZipMap").attribute[0].ints[-1] += 1
     assert not tk.check(corpus / "models/forest_zipmap.onnx", model.SerializeToString()).ok
+
+
+def test_the_same_kernels_excuse_no_difference(tmp_path):
+    weights = weights_of(3)
+    nudged = weights | {"b1": np.nextafter(weights["b1"], np.float32(9))}
+    report = tk.check(perceptron(tmp_path / "a.onnx", weights), perceptron(tmp_path / "b.onnx", nudged))
+    assert report.verdict == "close" and [fault.candidate for fault in report.faults] == ["sum1"]

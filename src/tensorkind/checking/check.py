@@ -1,54 +1,29 @@
 """Do two models compute the same thing, and if not, which operator is at fault?"""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
+from tensorkind.checking.coverage import summarize_side
 from tensorkind.checking.inner.search import Inspection, inspect
 from tensorkind.checking.inputs.dataset import USUAL_SAMPLES
 from tensorkind.checking.planning import Plan, make_plan
 from tensorkind.checking.recorded import RecordedSide
-from tensorkind.checking.results import Result, SideSummary, Status, Verdict
+from tensorkind.checking.request import RecordingFile, Request, open_sides, resolve
+from tensorkind.checking.results import Result, Status, Verdict
 from tensorkind.checking.sampling import Progress, tally_outputs
-from tensorkind.checking.settings import Feeding, Tolerance
-from tensorkind.checking.sides import ModelSide, Sample, Side, Values, both
+from tensorkind.checking.settings import Tolerance
+from tensorkind.checking.sides import Sample, Side, both
 from tensorkind.checking.tally import Tally
 from tensorkind.checking.verdict import OutputJudge, missing_output, verdict_of
 from tensorkind.errors import InputError, ModelError, WorkerDiedError
 from tensorkind.files.jobs import CORES
-from tensorkind.files.locate import locate
-from tensorkind.files.store import is_tensor_file
 from tensorkind.graphs.view import Role
-from tensorkind.numerics.compare import compare
-from tensorkind.runtimes.model import Model
-from tensorkind.runtimes.process import DEFAULT_TIMEOUT
-from tensorkind.runtimes.registry import Choice, ModelLike, choose
+from tensorkind.runtimes.registry import Choice
 
 MAX_INNER_TENSORS = 100_000
 _OUTPUTS_ONLY_SAMPLES = 16
-
-
-@dataclass(frozen=True)
-class Request:
-    reference: ModelLike
-    candidate: ModelLike | None = None
-    feeding: Feeding = field(default_factory=Feeding)
-    tolerance: Tolerance = field(default_factory=Tolerance)
-    pairs: Mapping[str, str] = field(default_factory=dict)
-    signature: str | None = None
-    outputs_only: bool = False
-    timeout: float = DEFAULT_TIMEOUT
-    jobs: int | None = None
-    cluster: str | None = None
-
-
-@dataclass(frozen=True)
-class _Recording:
-    path: Path
-    label: str
 
 
 class _ReferenceRefusedError(ModelError):
@@ -62,39 +37,11 @@ class Outcome:
     inspection: Inspection | None
 
 
-def _resolve(side: ModelLike, threads: int) -> Choice | _Recording:
-    if isinstance(side, str | os.PathLike) and is_tensor_file(side):
-        return _Recording(locate(side).absolute(), os.fspath(side))
-    choice = choose(side)
-    content = choice.content.absolute() if isinstance(choice.content, Path) else choice.content
-    return replace(choice, content=content, options=replace(choice.options, threads=threads))
-
-
-def _open_sides(
-    choices: Sequence[Choice | _Recording], signature: str | None, timeout: float, stack: ExitStack
-) -> tuple[Side, Side]:
-    models = {
-        position: stack.enter_context(Model(choice, signature=signature, timeout=timeout))
-        for position, choice in enumerate(choices)
-        if isinstance(choice, Choice)
-    }
-    graphs = [model.graph for model in models.values()]
-    if signature is not None and not any(graph.signatures for graph in graphs):
-        raise InputError(f"{graphs[0].label} has no signatures, so {signature!r} cannot be chosen.")
-    reference, candidate = (
-        ModelSide(position, models[position])
-        if isinstance(choice, Choice)
-        else RecordedSide(position, choice.path, choice.label, graphs[0])
-        for position, choice in enumerate(choices)
-    )
-    return reference, candidate
-
-
 def run_check(request: Request, progress: Progress = lambda done, total: None) -> Outcome:
     if request.jobs is not None and request.jobs < 1:
         raise InputError(f"{request.jobs} jobs would run nothing; expected 1 or more.")
     given = [side for side in (request.reference, request.candidate) if side is not None]
-    choices = [_resolve(side, max(1, CORES // 2)) for side in given]
+    choices = [resolve(side, max(1, CORES // 2)) for side in given]
     models = [choice for choice in choices if isinstance(choice, Choice)]
     if not models:
         raise InputError(
@@ -113,7 +60,7 @@ def run_check(request: Request, progress: Progress = lambda done, total: None) -
         return _noted(outcome, [f"The reference kernels cannot run it, so {plainest.kernels} stands in. {refusal}"])
 
 
-def _check_signatures(request: Request, choices: Sequence[Choice | _Recording], progress: Progress) -> Outcome:
+def _check_signatures(request: Request, choices: Sequence[Choice | RecordingFile], progress: Progress) -> Outcome:
     """Unless one is chosen, every entry point that the models share has to agree. The worst is reported."""
     first = _check_signature(request, choices, request.signature, progress)
     checked = first.sides[0].graph.signature
@@ -148,10 +95,10 @@ def _shared_signatures(sides: tuple[Side, Side]) -> list[str]:
 
 
 def _check_signature(
-    request: Request, choices: Sequence[Choice | _Recording], signature: str | None, progress: Progress
+    request: Request, choices: Sequence[Choice | RecordingFile], signature: str | None, progress: Progress
 ) -> Outcome:
     with ExitStack() as stack:
-        sides = _open_sides(choices, signature, request.timeout, stack)
+        sides = open_sides(choices, signature, request.timeout, stack)
         shared = _shared_signatures(sides)
         if signature is None and shared and sides[0].graph.signature != sides[1].graph.signature:
             stack.close()
@@ -166,10 +113,10 @@ def _check_signature(
         ):
             # The outputs alone decide, and quantisation noise varies much from one sample to the next.
             plan = replace(plan, dataset=replace(plan.dataset, count=max(plan.dataset.count, _OUTPUTS_ONLY_SAMPLES)))
-        open_sides = partial(_open_sides, choices, signature, request.timeout)
+        reopen = partial(open_sides, choices, signature, request.timeout)
         jobs = request.jobs or max(1, CORES // 2)
         tally = tally_outputs(
-            sides, open_sides, plan, request.tolerance, jobs=jobs, cluster=request.cluster, progress=progress
+            sides, reopen, plan, request.tolerance, jobs=jobs, cluster=request.cluster, progress=progress
         )
         if not any(output.numbers or output.shape_conflict for output in tally.outputs):
             raise InputError(
@@ -195,7 +142,7 @@ def _check_signature(
         notes.append("Parts of the models share no inner values, as after retraining, so there the outputs decide.")
     if any(operator.role is Role.RANDOM for side in sides for operator in side.graph.operators):
         notes.append("A model draws random numbers, so its outputs may differ from run to run.")
-    reference, candidate = (_summary(side, inspection, untouched) for side in sides)
+    reference, candidate = (summarize_side(side, inspection, untouched) for side in sides)
     result = Result(
         verdict=verdict_of(outputs, layers),
         reference=reference,
@@ -250,31 +197,3 @@ def _inspect(
         raise ModelError(
             f"{error} That was with its inner tensors exposed; --outputs-only does without them."
         ) from None
-
-
-def _summary(side: Side, inspection: Inspection | None, untouched: Sequence[tuple[Values, Values]]) -> SideSummary:
-    graph, position = side.graph, side.position
-    active = {op.index for op in graph.operators if any(n in graph.activations for n in op.outputs)}
-    judged: set[int] = set()
-    paired, moved = 0, None
-    if inspection:
-        for layer, group in zip(inspection.layers, inspection.groups, strict=True):
-            judged.update(
-                operator.index for operator in group.spans[position].operators if layer.status is not Status.UNJUDGED
-            )
-        paired = len({link.names[position] for link in inspection.links} & set(graph.inner_tensors))
-        ends = [link.ends[position] for link in inspection.links if link.names[position] in graph.source.outputs]
-        moved = max(
-            (
-                compare(
-                    end.encoding.real(exposed[position][end.name]), end.encoding.real(plain[position][end.name])
-                ).max_abs_error
-                for end in ends
-                for exposed, plain in zip(inspection.seen, untouched, strict=True)
-                if exposed[position][end.name].shape == plain[position][end.name].shape
-            ),
-            default=None,
-        )
-    return SideSummary(
-        graph.label, side.kernels, len(active), len(judged & active), len(graph.inner_tensors), paired, moved
-    )

@@ -48,7 +48,8 @@ def command(
 
     Exits with 0 if they compute the same thing, 1 if they differ, and 2 if they could not be compared.
     """
-    from tensorkind.checking.check import Request, run_check
+    from tensorkind.checking.check import run_check
+    from tensorkind.checking.request import Request
     from tensorkind.checking.settings import Tolerance
     from tensorkind.errors import InputError
     from tensorkind.runtimes.process import DEFAULT_TIMEOUT

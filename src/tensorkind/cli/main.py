@@ -1,5 +1,7 @@
 """The `tensorkind` command. Each subcommand imports what it needs when it runs, so that --help is instant."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -11,6 +13,7 @@ import typer
 from tensorkind.errors import Error
 
 EXIT_TROUBLE = 2
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 # Each is a module of this package with a function `command`, or a Typer `app` if it has subcommands.
 SUBCOMMANDS = ("check", "run", "diff", "convert", "inspect", "types", "runtimes")
 
@@ -51,6 +54,9 @@ def main() -> None:
 
     # Unwinding, rather than dying at once, removes temporary files and stops workers.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # Imports make objects that live to the end. Collecting among them, and again at exit, takes tenths of a second.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="tensorkind")
     except (Error, OSError) as error:

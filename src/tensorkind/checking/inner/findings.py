@@ -62,12 +62,16 @@ def _same_grid(ours: tuple[float, float], theirs: tuple[float, float]) -> bool:
     return all(abs(a - b) <= 1e-4 * (ours[1] - ours[0]) for a, b in zip(ours, theirs, strict=True))
 
 
-def layers_from(errors: Sequence[OwnError], accumulated_db: Sequence[float], tolerance: Tolerance) -> tuple[Layer, ...]:
+def layers_from(
+    errors: Sequence[OwnError], accumulated_db: Sequence[float], tolerance: Tolerance, *, same_kernels: bool
+) -> tuple[Layer, ...]:
     statuses = {own.group.link.names: status_of(own) for own in errors}
     requantized = _requantized(errors)
     misread = {
         read.names for own in errors if statuses[own.group.link.names] is Status.FAULT for read in own.group.reads
     }
+    # The same kernels round alike, so between two copies of a model even a small difference has another cause.
+    are_copies = same_kernels and 2 * Counter(statuses.values())[Status.EXACT] >= len(errors)
     layers = []
     explained = 0
     for own, accumulated in zip(errors, accumulated_db, strict=True):
@@ -81,6 +85,9 @@ def layers_from(errors: Sequence[OwnError], accumulated_db: Sequence[float], tol
             status = Status.FAULT if does_harm or status is Status.FAULT else Status.CLOSE
         elif status is Status.ROUNDING and (subtle := _beneath_the_noise(own)):
             status, causes = Status.CLOSE, [subtle]
+        elif status is Status.ROUNDING and are_copies and group.is_mirrored:
+            status = Status.CLOSE
+            causes = [Cause("operators", "the same kernels give other values, so its constants or attributes differ")]
         if status is Status.FAULT and tolerance and _is_tolerated(own, tolerance):
             status = Status.CLOSE
         is_named = status in (Status.FAULT, Status.CLOSE)

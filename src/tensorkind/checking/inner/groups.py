@@ -62,6 +62,7 @@ class Group:
     depth: int  # the terms in its longest sum
     channels: int  # rounded weights err alike everywhere, so their error has only this many independent parts
     same_weights: bool
+    is_mirrored: bool  # both sides have the same operators on the same types
     biases: tuple[float, float]  # the RMS of each side's largest constant with a value for each channel
     is_wide: bool  # too much happens inside it for its noise to be estimated
     is_whole_model: bool  # from the inputs to an output
@@ -143,8 +144,10 @@ class Grouper:
             depth=max(self._depth(side, link, spans[side], weights[side]) for side in (0, 1)),
             channels=min(self._channels(side, link, weights[side]) for side in (0, 1)),
             same_weights=same_weights,
+            is_mirrored=self._outline(0, spans[0]) == self._outline(1, spans[1])
+            and all(k.is_plain and k.axes is None for k in (link, *reads)),
             biases=(self._bias(0, link, spans[0]), self._bias(1, link, spans[1]))
-            if is_coarse and all(weights)
+            if (is_coarse or same_weights) and all(weights)
             else (0, 0),
             is_wide=(is_coarse and max(layers) > 1) or has_coarse_body,
             is_whole_model=link.names[1] in graph.source.outputs
@@ -168,6 +171,12 @@ class Grouper:
                     elif encoding.eps > 1e-6:
                         total += (encoding.eps * ROUNDING) ** 2
         return total
+
+    def _outline(self, side: int, span: Span) -> list[object]:
+        structure = self._structures[side]
+        return [
+            (op.type, [structure.graph.specs[name].dtype for name in structure.weights(op)]) for op in span.operators
+        ]
 
     def _bias(self, side: int, link: Link, span: Span) -> float:
         structure, sizes = self._structures[side], [0.0]

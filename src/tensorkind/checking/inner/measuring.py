@@ -80,7 +80,8 @@ class Bench:
         # cutting changes how a runtime optimises, and equal models must stay equal: both are cut, or neither.
         are_equal = all(_are_equal(link, sample) for sample in self.seen for link in links)
         needs_rounding = any(link.reference.grid != link.candidate.grid and not link.coarser.is_exact for link in links)
-        cuts_lead = isinstance(self.sides[self.lead], ModelSide) and (needs_rounding or are_equal)
+        may_be_equal = are_equal or self.sides[0].kernels == self.sides[1].kernels
+        cuts_lead = isinstance(self.sides[self.lead], ModelSide) and (needs_rounding or may_be_equal)
         cut_at = () if are_equal and not cuts_lead else links
         with ExitStack() as stack:
             runs = {}

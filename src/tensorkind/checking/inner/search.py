@@ -51,7 +51,7 @@ def inspect(
         search.run()
     errors = list(search.errors.values())
     accumulated = [accumulated_db(own.group.link, seen) for own in errors]
-    layers = layers_from(errors, accumulated, tolerance)
+    layers = layers_from(errors, accumulated, tolerance, same_kernels=sides[0].kernels == sides[1].kernels)
     return Inspection(
         layers, tuple(own.group for own in errors), tuple(search.links), search.structures, samples[: len(seen)], seen
     )
