@@ -1,8 +1,8 @@
 """Builds the example models from one set of seeded weights: python examples/build.py [FOLDER]
 
 model.onnx is a small image classifier in NCHW. model.tflite is its conversion to NHWC, with batch normalisation
-folded and activations fused. model_faulty.tflite has a converter's classic slip: the strided convolution's padding of
-one pixel all round became SAME, which pads only the bottom and the right.
+folded and activations fused. model_faulty.tflite has a converter's slip: one batch normalisation was folded without
+its running mean.
 """
 
 import sys
@@ -82,9 +82,10 @@ def build_tflite(weights, *, faulty):
     for number, (name, fan_in, channels, stride) in enumerate(CONVOLUTIONS, 1):
         gain = weights[f"{name}.gain"] / np.sqrt(weights[f"{name}.variance"] + np.float32(EPSILON))
         kernel = (weights[f"{name}.weight"] * gain[:, None, None, None]).transpose(0, 2, 3, 1)
-        bias = weights[f"{name}.shift"] - weights[f"{name}.mean"] * gain
+        mean = 0 if faulty and name == "down" else weights[f"{name}.mean"]
+        bias = weights[f"{name}.shift"] - mean * gain
         padding = tflite.Padding.SAME
-        if stride > 1 and not faulty:
+        if stride > 1:  # SAME would pad only the bottom and the right
             margins = constant(np.int32([[0, 0], [1, 1], [1, 1], [0, 0]]))
             current = operator("PAD", [current, margins], tflite.PadOptionsT(), "pad", (1, side + 2, side + 2, fan_in))
             padding = tflite.Padding.VALID

@@ -75,7 +75,7 @@ def check(
     if repro is not None:
         from tensorkind.checking.repro import write_repro
 
-        write_repro(outcome, repro)
+        write_repro(outcome, repro, feeding)
     return Report(**vars(outcome.result))
 
 

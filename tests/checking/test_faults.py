@@ -58,6 +58,7 @@ def test_the_examples(examples):
     assert not report and [(f.op, f.reference, f.candidate) for f in report.faults] == [
         ("CONV_2D", "down.relu", "conv2d_2")
     ]
+    assert kinds(report.faults[0]) == ["offset"]
 
 
 @settings(max_examples=12)

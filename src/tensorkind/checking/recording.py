@@ -44,7 +44,8 @@ class Recording:
 def files_read(graphs: Sequence[Graph], feeding: Feeding) -> list[Path]:
     """What no output may overwrite."""
     models = [path for graph in graphs for path in (graph.source.content, *graph.data_files) if isinstance(path, Path)]
-    return models + [Path(item) for _, item in feeding.data if isinstance(item, str | os.PathLike)]
+    supplied = [Path(item) for _, item in feeding.data if isinstance(item, str | os.PathLike)]
+    return [*models, *supplied, *(file for path in supplied if path.is_dir() for file in path.rglob("*"))]
 
 
 def with_scales(graph: Graph, tensors: Mapping[str, Array]) -> dict[str, Array | Quantized]:
@@ -95,7 +96,8 @@ def record(
             del columns[name + EXPOSED]
     inner = [name for name in columns if name not in inputs and name.removesuffix(EXPOSED) not in outputs]
     if holds_one:
-        save(path, columns[outputs[0]])
+        # Raw bytes have no place for scales.
+        save(path, (columns if formats.for_writing(path) is formats.RAW else with_scales(graph, columns))[outputs[0]])
     else:
         working = [op for op in graph.operators if layers and any(name in graph.activations for name in op.outputs)]
         operators = [

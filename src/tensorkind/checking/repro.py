@@ -8,26 +8,33 @@ from pathlib import Path
 from tensorkind.checking.check import Outcome
 from tensorkind.checking.inner.groups import Group
 from tensorkind.checking.recorded import Manifest
-from tensorkind.checking.recording import with_scales
+from tensorkind.checking.recording import files_read, with_scales
 from tensorkind.checking.results import Layer
+from tensorkind.checking.settings import Feeding
 from tensorkind.checking.sides import CANDIDATE, REFERENCE, ModelSide, Values
 from tensorkind.dtypes import TensorSpec, dtype
-from tensorkind.files.atomic import atomic_folder
+from tensorkind.files.atomic import atomic_folder, refuse_overwrite
 from tensorkind.files.store import save
 from tensorkind.graphs.view import Graph, Source
 from tensorkind.numerics.compare import compare
 
 _MOST_FAULTS = 8
+_WRITTEN = [
+    f"fault_[1-8]/{name}" for name in ("operator.*", "reference.*", "expected.npz", "reproduce.sh", "README.txt")
+]
 
 
-def write_repro(outcome: Outcome, folder: str | os.PathLike[str]) -> list[str]:
+def write_repro(outcome: Outcome, folder: str | os.PathLike[str], feeding: Feeding) -> list[str]:
     """Returns a command for each fault that was written, to be run in its own folder."""
     inspection = outcome.inspection
     faults = [fault for fault in outcome.result.faults if fault.evidence][:_MOST_FAULTS]
     if inspection is None or not faults:
         return []
     groups = {group.link.candidate.name: group for group in inspection.groups}
-    with atomic_folder(folder) as root:
+    inputs = files_read([side.graph for side in outcome.sides], feeding)
+    for earlier in (path for pattern in _WRITTEN for path in Path(folder).glob(pattern)):
+        refuse_overwrite(earlier, *inputs)
+    with atomic_folder(folder, replaces=_WRITTEN) as root:
         return [
             _write_fault(outcome, fault, groups[fault.candidate], root / f"fault_{n}")
             for n, fault in enumerate(faults, 1)

@@ -71,16 +71,12 @@ def command(
     with progress("Checking") as advance:
         outcome = run_check(request, advance)
     result = outcome.result
-    if html or repro:
-        from tensorkind.checking.recording import files_read
-        from tensorkind.files.atomic import refuse_overwrite
-
-        for path in filter(None, (html, repro)):
-            refuse_overwrite(path, *files_read([side.graph for side in outcome.sides], request.feeding))
     if html:
-        from tensorkind.files.atomic import atomic_file
+        from tensorkind.checking.recording import files_read
+        from tensorkind.files.atomic import atomic_file, refuse_overwrite
         from tensorkind.reports.check_html import check_html
 
+        refuse_overwrite(html, *files_read([side.graph for side in outcome.sides], request.feeding))
         with atomic_file(html) as file:
             file.write(check_html(result).encode())
     if as_json:
@@ -98,7 +94,7 @@ def command(
     if repro:
         from tensorkind.checking.repro import write_repro
 
-        commands = write_repro(outcome, repro)
+        commands = write_repro(outcome, repro, request.feeding)
         print_note(
             f"In {repro / 'fault_1'}, run: {commands[0]}"
             if commands

@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from tensorkind.cli.file_options import ClusterOption, DTypeOption, ShapeOption, parse_sizes, start_quickly
+from tensorkind.cli.file_options import ClusterOption, DTypeOption, ShapeOption, parse_sizes
 from tensorkind.cli.output import JsonFlag, progress, show_json, write
 from tensorkind.errors import InputError
 
@@ -37,7 +37,6 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Change a tensor file's format, types or axis order."""
-    start_quickly()
     from tensorkind.files.convert import convert
     from tensorkind.reports.conversion import conversion_document, conversion_lines
 

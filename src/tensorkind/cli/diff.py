@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from tensorkind.cli.file_options import ClusterOption, DTypeOption, ShapeOption, parse_sizes, start_quickly
+from tensorkind.cli.file_options import ClusterOption, DTypeOption, ShapeOption, parse_sizes
 from tensorkind.cli.output import JsonFlag, progress, show_json, write
 
 
@@ -21,7 +21,6 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Compare two tensor files. Exits with 0 if they agree, 1 if they differ, and 2 on trouble."""
-    start_quickly()
     from tensorkind.files.diff import diff
     from tensorkind.reports.file_diff import diff_document, diff_lines
 

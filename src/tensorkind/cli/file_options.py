@@ -1,8 +1,5 @@
 """Options that the commands for tensor files share."""
 
-import atexit
-import gc
-import os
 import re
 from typing import Annotated
 
@@ -17,13 +14,6 @@ ShapeOption = Annotated[
 ClusterOption = Annotated[
     str | None, typer.Option("--cluster", metavar="ADDRESS", help="Share a checkpoint's shards out on a Dask cluster.")
 ]
-
-
-def start_quickly() -> None:
-    """Call before importing NumPy. A run is mostly imports, which idle BLAS threads and the cycle collector slow."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(1_000_000)
-    atexit.register(gc.freeze)
 
 
 def parse_sizes(text: str | None, option: str = "--shape") -> tuple[int, ...] | None:

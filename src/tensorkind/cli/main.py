@@ -13,7 +13,7 @@ import typer
 from tensorkind.errors import Error
 
 EXIT_TROUBLE = 2
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 # Each is a module of this package with a function `command`, or a Typer `app` if it has subcommands.
 SUBCOMMANDS = ("check", "run", "diff", "convert", "inspect", "types", "runtimes")
 
@@ -54,7 +54,8 @@ def main() -> None:
 
     # Unwinding, rather than dying at once, removes temporary files and stops workers.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    # Imports make objects that live to the end. Collecting among them, and again at exit, takes tenths of a second.
+    # A short run is mostly imports, which idle BLAS threads and the cycle collector would slow by tenths of a second.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
     try:

@@ -96,14 +96,14 @@ def tensors_of(model: schema.ModelProto) -> Iterator[schema.TensorProto]:
 def _parse_without_weights(data: mmap.mmap, proto: schema.ModelProto) -> list[tuple[schema.TensorProto, int, int]]:
     """Fills `proto`, and returns each tensor whose bytes it passed over with their offset and length."""
     skipped = []
-    for graph_start, graph_end in _merge_around(data, 0, len(data), proto, _GRAPH):
-        for start, end in _merge_around(data, graph_start, graph_end, proto.graph, _INITIALIZER):
+    for graph_start, graph_end in merge_around(data, 0, len(data), proto, _GRAPH):
+        for start, end in merge_around(data, graph_start, graph_end, proto.graph, _INITIALIZER):
             tensor = proto.graph.initializer.add()
-            skipped += [(tensor, low, high - low) for low, high in _merge_around(data, start, end, tensor, _RAW_DATA)]
+            skipped += [(tensor, low, high - low) for low, high in merge_around(data, start, end, tensor, _RAW_DATA)]
     return skipped
 
 
-def _merge_around(data: mmap.mmap, start: int, end: int, message: Any, number: int) -> Iterator[tuple[int, int]]:
+def merge_around(data: mmap.mmap, start: int, end: int, message: Any, number: int) -> Iterator[tuple[int, int]]:
     """Merges a message's fields into it, but yields the span of each large field of the given number instead."""
     merged_up_to = position = start
     while position < end:

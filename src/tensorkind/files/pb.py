@@ -15,7 +15,7 @@ from tensorkind.files.atomic import atomic_file
 from tensorkind.files.buffers import Buffer
 from tensorkind.files.limits import check_bytes, checked_shape, subject
 from tensorkind.files.locate import inside
-from tensorkind.files.onnx_model import _merge_around
+from tensorkind.files.onnx_model import merge_around
 from tensorkind.files.onnx_proto import external_range, make_tensor, read_tensor, schema, tensor_dtype
 from tensorkind.files.streaming import write_packed
 from tensorkind.files.tensors import Contents, Hint, Tensor
@@ -33,7 +33,7 @@ def read(path: Path, hint: Hint) -> Contents:
         if _STRINGS.match(buffer.data):
             proto.ParseFromString(buffer.data[:])
         else:
-            left_on_disk = list(_merge_around(buffer.data, 0, len(buffer), proto, _RAW_DATA))
+            left_on_disk = list(merge_around(buffer.data, 0, len(buffer), proto, _RAW_DATA))
     except (DecodeError, IndexError):
         raise InputError("it is truncated, damaged or not an ONNX TensorProto") from None
     if not proto.data_type:

@@ -299,6 +299,13 @@ def _channel_offset(evidence: Evidence) -> Cause | None:
                 f"each slice along axis {axis} is off by its own constant, from {offsets.min():.4g} to "
                 f"{offsets.max():.4g}, as from a dropped or wrong bias",
             )
+        # A layer whose weights are scaled, but not its bias.
+        centred = evidence.wanted - (np.bincount(channel[free], evidence.wanted[free], size) / counts)[channel]
+        gain = np.dot(centred[free], (evidence.found - evidence.wanted)[free]) / np.dot(centred[free], centred[free])
+        if gain > -0.9 and evidence.fits(evidence.wanted + offsets[channel] + gain * centred, where=free, needs=16):
+            return Cause(
+                "factor", f"the values are {1 + gain:.4g} times the expected ones, apart from a bias along axis {axis}"
+            )
     return None
 
 
