@@ -5,6 +5,7 @@ Needs the `bench` extra.
 
 import argparse
 import re
+import time
 import timeit
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ import numpy as np
 import onnxruntime
 import torch
 from onnx import helper, numpy_helper
-from timing import best_seconds, describe_machine, format_seconds, markdown_table
+from timing import best_seconds, describe_machine, foreign_cpu_seconds, format_seconds, markdown_table
 from torchao.prototype.mx_formats import kernels as mx_kernels
 from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
 from torchao.quantization import quant_primitives as affine
@@ -259,6 +260,7 @@ def main() -> None:
         parser.error("--write-docs needs every job at the default sizes")
     warnings.simplefilter("ignore")  # torch deprecates its quantised tensors
 
+    began, foreign = time.perf_counter(), foreign_cpu_seconds()
     sections = {"setting": setting()}
     for name, jobs, powers in (
         ("goals", goal_jobs, options.powers),
@@ -271,6 +273,11 @@ def main() -> None:
             draw(by_power)
     if options.write_docs:
         sections["compare"] = compare.table()
+    cores = max(0, foreign_cpu_seconds() - foreign) / (time.perf_counter() - began)
+    sections["setting"] += (
+        f"\nOther processes kept {cores:.2f} cores busy during this run; above 0.1, distrust the ratios."
+    )
+    if options.write_docs:
         text = PAGE.read_text(encoding="utf-8")
         for name, content in sections.items():
             text = re.sub(f"(?s)(<!-- {name} -->).*?(<!-- end -->)", rf"\1\n\n{content}\n\n\2", text)

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import psutil
+
 
 def best_seconds(
     calls: Mapping[str, Callable[[], object]], *, budget: float = 0.15, rounds: int = 3
@@ -33,6 +35,12 @@ def best_seconds(
 def format_seconds(seconds: float) -> str:
     value, unit = (seconds * 1e6, "µs") if seconds < 1e-3 else (seconds * 1e3, "ms")
     return f"{value:.{max(0, 2 - math.floor(math.log10(value)))}f} {unit}"
+
+
+def foreign_cpu_seconds() -> float:
+    """The CPU time that other processes have used. Peers whose threads spin suffer badly from any."""
+    times = psutil.cpu_times()
+    return times.user + times.system + getattr(times, "nice", 0) - time.process_time()
 
 
 def describe_machine() -> str:
