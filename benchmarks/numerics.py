@@ -230,11 +230,12 @@ def draw(by_power: dict[int, list[Result]]) -> None:
     figure, panels = plt.subplots(1, len(by_power), figsize=(10, 6.5), sharex=True, sharey=True, layout="constrained")
     for panel, (power, results) in zip(panels, by_power.items(), strict=True):
         names, ratios = [result.job for result in results], [result.ratio for result in results]
-        bars = panel.barh(names, np.subtract(ratios, 1), left=1, color="#3b6fb6")
-        panel.bar_label(bars, [result.cells()[1] for result in results], padding=4)
+        panel.barh(names, np.subtract(ratios, 1), left=1, color="#3b6fb6")
+        for row, result in enumerate(results):
+            panel.text(1.1 * max(1, result.ratio), row, result.cells()[1], verticalalignment="center")
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set(
-            xscale="log", xlim=(0.5, 1000), title=f"2^{power} elements", xlabel="times as fast as the fastest peer"
+            xscale="log", xlim=(0.5, 2000), title=f"2^{power} elements", xlabel="times as fast as the fastest peer"
         )
         panel.set_xticks([1, 10, 100], ["1", "10", "100"])
         panel.spines[["top", "right"]].set_visible(False)
