@@ -125,11 +125,12 @@ def _check_signature(
             )
         notes = [*plan.notes, *(note for side in sides for note in side.notes)]
         samples = _worst_samples(plan, tally)
-        inspection = None if request.outputs_only else _inspect(sides, plan, samples, request.tolerance, notes)
-        samples = list(inspection.samples) if inspection else samples[:1]
         untouched = list(
             zip(*both(partial(sides[0].outputs, samples), partial(sides[1].outputs, samples)), strict=True)
         )
+        both(sides[0].unload, sides[1].unload)
+        inspection = None if request.outputs_only else _inspect(sides, plan, samples, request.tolerance, notes)
+        untouched = untouched[: len(inspection.seen) if inspection else 1]
 
     judge = OutputJudge(sides, request.tolerance, inspection, untouched)
     outputs = [

@@ -54,6 +54,9 @@ class Side(ABC):
     def load(self) -> None:  # noqa: B027 - a recording has nothing to load
         pass
 
+    def unload(self) -> None:  # noqa: B027
+        pass
+
     def close(self) -> None:  # noqa: B027
         pass
 
@@ -85,6 +88,9 @@ class ModelSide(Side):
     def cut(self, outputs: Sequence[str], cuts: Mapping[str, TensorSpec]) -> Iterator[Callable[[Values], Values]]:
         with self.model.variant(self.graph.rewrite(outputs, cuts)) as program:
             yield partial(self._run, program)
+
+    def unload(self) -> None:
+        self.model.program.unload()
 
     def close(self) -> None:
         self.model.close()

@@ -85,7 +85,7 @@ def layers_from(
             status = Status.FAULT if does_harm or status is Status.FAULT else Status.CLOSE
         elif status is Status.ROUNDING and (subtle := _beneath_the_noise(own)):
             status, causes = Status.CLOSE, [subtle]
-        elif status is Status.ROUNDING and are_copies and group.is_mirrored:
+        elif status is Status.ROUNDING and are_copies and group.is_mirrored and own.unequal:
             status = Status.CLOSE
             causes = [Cause("operators", "the same kernels give other values, so its constants or attributes differ")]
         if status is Status.FAULT and tolerance and _is_tolerated(own, tolerance):

@@ -18,6 +18,7 @@ from tensorkind.numerics.stats import stats
 ROUNDING = 1 / math.sqrt(12)  # the RMS error of rounding to a step of 1
 _WEIGHTS_SAMPLED = 1 << 15
 _MANY_CHANNELS = 256
+_MOST_GUESSED = 0.1
 _COARSE_NOISE, _PRESENT = 1e-4, 1e-30
 
 
@@ -118,7 +119,11 @@ class Grouper:
                     # The rows that are used may be far smaller than the rest of their table.
                     step = Encoding.of(structure.graph.specs[name]).step
                     direct += max(noise, self._noise_of(side, link.ends[side], step) if step else 0) ** 2
-        inner = sum(self._inner_noise(side, link, span, reads) for side, span in enumerate(spans))
+        # These are sums of rough guesses, which over many operators would come to excuse anything.
+        inner = min(
+            sum(self._inner_noise(side, link, span, reads) for side, span in enumerate(spans)), _MOST_GUESSED**2
+        )
+        direct = min(direct, max([_MOST_GUESSED, *noises[0], *noises[1]]) ** 2)
         # What only one side reads, the other computes for itself, with whatever error that has gathered.
         one_sided = (read for read in reads if (read.names[0] in spans[0].reads) != (read.names[1] in spans[1].reads))
         inner += sum(10 ** (-max(accumulated_db(read, self._seen), 0) / 10) for read in one_sided)
@@ -240,7 +245,7 @@ class Grouper:
             return ROUNDING * 8 / (1 << spec.dtype.bits)
         stored = graph.constant(name).reshape(-1)
         sampled = stored[:: stored.size // _WEIGHTS_SAMPLED | 1].astype(np.float32)
-        if not sampled.size:
+        if not sampled.size or sampled.min() == sampled.max():  # one value can be stored exactly
             return 0.0
         scales = spec.quantization
         zero = np.mean(scales.zero_point) if scales else sampled.mean() if sampled.size > 1 else 0

@@ -42,7 +42,8 @@ class Guesser:
         """Links for layers with different values inside a group that looks healthy, as behind a saturated softmax."""
         if min(len(span.having(*LANDMARKS, Role.OTHER, Role.DISCRETE)) for span in group.spans) < 2:
             return []
-        return [link for link in self._twins(group, _SKIPPABLE[1], LANDMARKS) if not self._is_rearranged(link)]
+        twins = self._twins(group, _SKIPPABLE[1], LANDMARKS) or self._twins(group, _SKIPPABLE[2], LANDMARKS)
+        return [link for link in twins if not self._is_rearranged(link)]
 
     def moved(self, link: Link) -> Link | None:
         """The link moved past the bias or activation that only one side goes on to apply."""
@@ -94,7 +95,8 @@ class Guesser:
         if ours.role in LANDMARKS:
             return ours.role is theirs.role or (ours.role in PRODUCTS and theirs.role in PRODUCTS)
         if ours.role in POINTWISE:
-            return theirs.role in POINTWISE
+            operands = [len(s.operands(op)) for s, op in zip(self._structures, (ours, theirs), strict=True)]
+            return theirs.role in POINTWISE and operands[0] == operands[1]
         return (
             ours.type == theirs.type if self._same_format else ours.role is theirs.role and ours.role is not Role.LAYOUT
         )

@@ -229,6 +229,8 @@ def is_rearrangement(structure: Structure, values: Values, name: str) -> bool:
     if producer.role is not Role.LAYOUT:
         return False
     before = values.get(producer.inputs[0])
+    if len(structure.graph.consumers[producer.inputs[0]]) > 1:
+        return True
     return before is None or before.shape != values[name].shape or not np.array_equal(before, values[name])
 
 

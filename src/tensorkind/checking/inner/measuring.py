@@ -28,13 +28,16 @@ _INT8_LEVELS = 127
 _CHANNELWISE_NUDGE = 1 / 8
 
 
-class Bench:
-    """The lead side supplies the tensors: the reference, unless the candidate is a recording and cannot be fed."""
+def lead_of(sides: tuple[Side, Side]) -> int:
+    """The side that supplies the tensors: the reference, unless the candidate is a recording and cannot be fed."""
+    return REFERENCE if isinstance(sides[CANDIDATE], ModelSide) else CANDIDATE
 
+
+class Bench:
     def __init__(self, sides: tuple[Side, Side], structures: Structures, seen: Seen, tolerance: Tolerance) -> None:
         self.sides, self.seen, self._tolerance = sides, seen, tolerance
-        self.follower = CANDIDATE if isinstance(sides[CANDIDATE], ModelSide) else REFERENCE
-        self.lead = 1 - self.follower
+        self.lead = lead_of(sides)
+        self.follower = 1 - self.lead
         self._varying = [structure.follows([Role.DISCRETE]) for structure in structures]
         largest = max((value.size for side in seen[0] for value in side.values()), default=0)
         self._signs = np.random.default_rng(0).integers(2, size=2 * largest + 64, dtype=np.int8) * np.int8(2) - np.int8(

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,7 +9,7 @@ from tensorkind.checking.inner.findings import is_suspect, layers_from, status_o
 from tensorkind.checking.inner.groups import Group, Grouper
 from tensorkind.checking.inner.guessing import Guesser
 from tensorkind.checking.inner.matching import Order, Seen, Structures, accumulated_db, match_by_value
-from tensorkind.checking.inner.measuring import Bench, Names
+from tensorkind.checking.inner.measuring import Bench, Names, lead_of
 from tensorkind.checking.inner.own_error import OwnError
 from tensorkind.checking.inner.structure import Structure
 from tensorkind.checking.links import Link
@@ -40,14 +39,17 @@ def inspect(
     sides: tuple[Side, Side], given: Sequence[Link], samples: Sequence[Sample], tolerance: Tolerance
 ) -> Inspection:
     """`given` holds the links of the inputs and outputs. The first samples are those to pair tensors on."""
-    with ExitStack() as stack:
-        observers = [stack.enter_context(side.observer()) for side in sides]
-        seen: list[tuple[Values, Values]] = []
-        for sample in samples:
-            seen.append(both(partial(observers[0], sample), partial(observers[1], sample)))
-            if len(seen) * sum(value.nbytes for value in seen[0][0].values()) > _PAIRING_BYTES:
-                break
-        search = _Search(sides, observers, given, samples, seen, tolerance)
+    lead = lead_of(sides)
+    with sides[lead].observer() as observe_lead:
+        # Each loaded variant may hold a copy of the weights, so none is kept longer than it is needed.
+        with sides[1 - lead].observer() as observe_follower:
+            observers = (observe_follower, observe_lead) if lead else (observe_lead, observe_follower)
+            seen: list[tuple[Values, Values]] = []
+            for sample in samples:
+                seen.append(both(partial(observers[0], sample), partial(observers[1], sample)))
+                if len(seen) * sum(value.nbytes for value in seen[0][0].values()) > _PAIRING_BYTES:
+                    break
+        search = _Search(sides, observe_lead, given, samples, seen, tolerance)
         search.run()
     errors = list(search.errors.values())
     accumulated = [accumulated_db(own.group.link, seen) for own in errors]
@@ -61,7 +63,7 @@ class _Search:
     def __init__(
         self,
         sides: tuple[Side, Side],
-        observers: Sequence[Run],
+        observe_lead: Run,
         given: Sequence[Link],
         samples: Sequence[Sample],
         seen: Seen,
@@ -69,7 +71,7 @@ class _Search:
     ) -> None:
         self.structures = Structure(sides[0].graph, seen[0][0]), Structure(sides[1].graph, seen[0][1])
         self._bench = Bench(sides, self.structures, seen, tolerance)
-        self._observe_lead, self._samples, self._seen = observers[self._bench.lead], samples, seen
+        self._observe_lead, self._samples, self._seen = observe_lead, samples, seen
         recorded = [side.precision for side in sides if not isinstance(side, ModelSide)]
         assumed = next((noise for bits, noise in _ASSUMED_NOISE.items() if recorded and recorded[0] <= bits), 0.0)
         self._grouper = Grouper(self.structures, seen, assumed)
