@@ -48,7 +48,10 @@ def test_a_folder_and_a_sample_axis_name_the_worst_sample(pair, tmp_path):
         np.save(tmp_path / f"s{number}.npy", image)
     folder, stacked = (tk.check(*pair, inputs=source) for source in (tmp_path, IMAGES))
     assert folder.samples == stacked.samples == 6 and folder.outputs[0].snr_db == stacked.outputs[0].snr_db
-    assert (folder.outputs[0].worst_sample, folder.outputs[0].worst_snr_db) == (f"s{np.argmin(snrs)}.npy", min(snrs))
+    assert (folder.outputs[0].worst_sample, folder.outputs[0].worst_snr_db) == (
+        f"s{np.argmin(snrs)}.npy",
+        pytest.approx(min(snrs)),
+    )
     assert folder.faults[0].candidate == "conv2d_2"
 
 
@@ -76,7 +79,7 @@ def test_images_are_fitted_and_the_report_says_how(pair, tmp_path, cli):
 
 
 def test_jobs_give_the_serial_report(pair):
-    assert tk.check(*pair, samples=700, jobs=2).to_json() == tk.check(*pair, samples=700, jobs=1).to_json()
+    assert tk.check(*pair, samples=1200, jobs=2).to_json() == tk.check(*pair, samples=1200, jobs=1).to_json()
 
 
 def test_a_cluster_gives_the_serial_report_even_if_a_worker_is_killed(pair, tmp_path):

@@ -135,3 +135,15 @@ def test_seeds(examples):
         )
 
     assert error(1) == error(1) != error(2)
+
+
+def test_a_reshape_in_the_place_of_a_transpose_is_a_fault(tmp_path):
+    plain = onnx_model(tmp_path / "a.onnx", [make_node("Neg", "x", "y")], {"x": VECTOR}, {"y": VECTOR})
+    for node, ok in ((make_node("Transpose", "n", "y"), True), (make_node("Reshape", ["n", "to"], "y"), False)):
+        nodes, weights = [make_node("Neg", "x", "n"), node], {"to": np.int64([16, 2])}
+        assert (
+            tk.check(
+                plain, onnx_model(tmp_path / "b.onnx", nodes, {"x": VECTOR}, {"y": ("float32", [16, 2])}, weights)
+            ).ok
+            is ok
+        )

@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from tensorkind.checking.coverage import summarize_side
 from tensorkind.checking.inner.search import Inspection, inspect
 from tensorkind.checking.inputs.dataset import USUAL_SAMPLES
@@ -20,6 +22,7 @@ from tensorkind.checking.verdict import OutputJudge, missing_output, verdict_of
 from tensorkind.errors import InputError, ModelError, WorkerDiedError
 from tensorkind.files.jobs import CORES
 from tensorkind.graphs.view import Role
+from tensorkind.numerics.compare import compare
 from tensorkind.runtimes.registry import Choice
 
 MAX_INNER_TENSORS = 100_000
@@ -81,6 +84,11 @@ def _noted(outcome: Outcome, notes: Sequence[str]) -> Outcome:
     return replace(outcome, result=replace(outcome.result, notes=(*dict.fromkeys(notes), *outcome.result.notes)))
 
 
+def _load_kernels() -> None:
+    """The first comparison imports Numba, which is best done while the workers start."""
+    compare(np.zeros(1, np.float32), np.ones(1, np.float32))
+
+
 def _load_reference(side: Side) -> None:
     try:
         side.load()
@@ -103,7 +111,7 @@ def _check_signature(
         if signature is None and shared and sides[0].graph.signature != sides[1].graph.signature:
             stack.close()
             return _check_signature(request, choices, shared[0], progress)
-        both(partial(_load_reference, sides[0]), sides[1].load)
+        both(_load_kernels, lambda: both(partial(_load_reference, sides[0]), sides[1].load))
         plan = make_plan(sides, request.feeding, request.pairs)
         if (
             request.outputs_only

@@ -1,7 +1,7 @@
 """How a tensor's stored values stand for real ones, and how finely."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorkind.dtypes import DType, Kind, Quantization, TensorSpec
-from tensorkind.errors import FileError
+from tensorkind.errors import FileError, InputError
 from tensorkind.graphs.view import Graph, Role
 from tensorkind.numerics.cast import cast
 from tensorkind.numerics.quantize import dequantize, quantize
@@ -59,6 +59,15 @@ class Encoding:
         if self.dtype.float_format:
             return self.dtype.float_format.mantissa_bits + 1
         return self.dtype.bits if self.quantization else math.inf
+
+    def stacked(self) -> "Encoding":
+        """For the same tensor behind a new leading axis."""
+        given = self.quantization
+        if given is None or given.axis is None:
+            return self
+        if given.block:
+            raise InputError(f"An input or output that is {self} cannot be checked.")
+        return Encoding(self.dtype, replace(given, axis=given.axis + (given.axis >= 0)))
 
     def real(self, stored: Array) -> Array:
         if self.quantization:

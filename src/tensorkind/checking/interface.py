@@ -8,7 +8,7 @@ from itertools import islice, product
 
 from tensorkind.checking.encoding import Encoding
 from tensorkind.checking.inputs.shapes import InputPair, fit
-from tensorkind.checking.links import Axes, End, Link, are_comparable, channel_moves, layouts, squeezed
+from tensorkind.checking.links import Axes, End, Link, are_comparable, channel_moves, interface_layouts, squeezed
 from tensorkind.checking.sides import Values
 from tensorkind.dtypes import TensorSpec, format_shape
 from tensorkind.errors import InputError, suggest
@@ -97,7 +97,7 @@ def _input_axes(reference: TensorSpec, candidate: TensorSpec) -> list[Axes]:
     if ours is None or theirs is None:
         return [None]
     if reference.static_shape is not None and candidate.static_shape is not None:
-        found = layouts(reference.static_shape, candidate.static_shape, any_order=False)
+        found = interface_layouts(reference.static_shape, candidate.static_shape)
         if found and (
             len(ours) != len(theirs)
             or sorted(squeezed(reference.static_shape)) == sorted(squeezed(candidate.static_shape))
@@ -209,7 +209,7 @@ def pair_outputs(
         if not are_comparable(ends[0].encoding, ends[1].encoding):
             return None
         shapes = ours[name].shape, theirs[other].shape
-        orders = (overrides.axes[name],) if name in overrides.axes else layouts(*shapes, any_order=False)
+        orders = (overrides.axes[name],) if name in overrides.axes else interface_layouts(*shapes)
         if shapes[0] == shapes[1] and len(shapes[0]) == 3 and reference.source.format == candidate.source.format:
             orders = orders[:1]  # a transposed matrix, not another framework's layout
         if not orders or (orders[0] is not None and len(orders[0]) != len(shapes[0])):

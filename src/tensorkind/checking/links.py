@@ -76,6 +76,12 @@ class Link:
         lows, highs = zip(self.reference.grid.limits, self.candidate.grid.limits, strict=True)
         return max(lows), min(highs)
 
+    def stacked(self, count: int) -> "Link":
+        """For so many samples along a new leading axis, which are far quicker to convert together than one by one."""
+        ours, theirs = (End(end.name, end.encoding.stacked(), end.grid.stacked()) for end in self.ends)
+        axes = self.axes and (0, *(axis + 1 for axis in self.axes))
+        return Link(ours, theirs, axes, self.reshape and ((count, *self.reshape[0]), (count, *self.reshape[1])))
+
     def shared(self, stored: Array) -> Array:
         """The reference's tensor, moved to the nearest values that the candidate can hold too."""
         if self.reference.grid == self.candidate.grid or self.coarser.is_exact:
@@ -142,6 +148,12 @@ def squeezed(shape: Sequence[int]) -> Shape:
 def channel_moves(rank: int) -> list[tuple[int, ...]]:
     """Channels first to channels last, and back."""
     return list(dict.fromkeys([(0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))])) if rank >= 3 else []
+
+
+def interface_layouts(reference: Shape, candidate: Shape) -> tuple[Axes, ...]:
+    """For inputs and outputs, where a reshape in the place of a transpose is a fault and not a layout."""
+    found = layouts(reference, candidate, any_order=False)
+    return tuple(axes for axes in found if squeezed(reordered(reference, axes)) == squeezed(candidate)) or found
 
 
 @lru_cache(maxsize=4096)

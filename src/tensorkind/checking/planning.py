@@ -43,9 +43,10 @@ class _RecordedInput:
     def __len__(self) -> int:
         return self.side.sample_count or 1
 
-    def read(self, index: int) -> Given:
+    def read(self, indices: range) -> list[Given]:
         end = self.slot.link.ends[self.side.position]
-        return Given(self.side.value(end.name, index, len(self)), end.encoding, self.side.position)
+        values = np.stack([self.side.value(end.name, index, len(self)) for index in indices])
+        return [Given(values, end.encoding, self.side.position, label=self.label)]
 
     def sample_name(self, index: int) -> str:
         return f"sample {index}"
@@ -129,7 +130,7 @@ def first_that_runs(
     failure = None
     for dataset in _datasets(sides, slots, suppliers, feeding, positive):
         count = min(dataset.count, dataset.usual_count, max(1, _PROBE_ELEMENTS // max(dataset.elements, 1)))
-        samples = [dataset.sample(index) for index in range(count)]
+        samples = dataset.samples(range(count))
 
         def outcome(side: Side) -> list[Values] | ModelError:
             try:

@@ -17,9 +17,9 @@ Progress = Callable[[int, int], None]
 OpenSides = Callable[[ExitStack], tuple[Side, Side]]
 
 # Chunks depend on sizes alone, so sums are taken in the same order, and come out the same, wherever they are run.
-_CHUNK_SAMPLES, _CHUNK_ELEMENTS = 64, 1 << 21
+_CHUNK_SAMPLES, _CHUNK_ELEMENTS = 256, 1 << 20
 _CHUNKS_IN_FLIGHT = 3  # one is prepared and one is compared while the models run a third
-_MOST_JOBS, _FEWEST_CHUNKS_PER_JOB = 64, 4
+_MOST_JOBS, _FEWEST_CHUNKS_PER_JOB = 64, 2
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class _Work:
     tolerance: Tolerance
 
     def chunk(self, sides: tuple[Side, Side], indices: range) -> Tally:
-        samples = [self.dataset.sample(index) for index in indices]
+        samples = self.dataset.samples(indices)
         results = both(partial(sides[0].outputs, samples), partial(sides[1].outputs, samples))
         return Tally.of(self.links, list(zip(*results, strict=True)), indices.start, self.tolerance)
 

@@ -12,6 +12,7 @@ from tensorkind.checking.settings import Tolerance
 from tensorkind.checking.sides import Values
 from tensorkind.dtypes import format_shape
 from tensorkind.numerics.compare import compare
+from tensorkind.numerics.comparison import Comparison
 
 _WORST_KEPT = 32
 
@@ -62,37 +63,52 @@ class OutputTally:
         self.shape_conflict = self.shape_conflict or later.shape_conflict
         self.worst = min(self.worst, later.worst)
 
-    def add(self, link: Link, reference: Array, candidate: Array, index: int, tolerance: Tolerance) -> float:
-        """Returns the sample's SNR."""
-        self.samples += 1
-        aligned = link.aligned(reference, candidate)
-        snr = -math.inf
-        if aligned is None:
+    def add(self, link: Link, pairs: Sequence[tuple[Array, Array]], start: int, tolerance: Tolerance) -> list[float]:
+        """Takes both sides' values for consecutive samples, and returns each sample's SNR."""
+        is_regular = len({(ours.shape, theirs.shape) for ours, theirs in pairs}) == 1
+        stacks = [np.stack(side) for side in zip(*pairs, strict=True)] if is_regular else []
+        aligned = link.stacked(len(pairs)).aligned(*stacks) if is_regular else None
+        found = compare(*aligned, rtol=tolerance.rtol or 0, atol=tolerance.atol or 0) if aligned else None
+        is_ordinary = aligned and aligned[0].dtype == aligned[1].dtype == np.float32 and np.isfinite(aligned).all()
+        if len(pairs) > 1 and not is_ordinary:
+            return [snr for index, pair in enumerate(pairs, start) for snr in self.add(link, [pair], index, tolerance)]
+        self.samples += len(pairs)
+        if aligned is None or found is None:
             self.identical = False
-            conflict = f"its shape is {format_shape(candidate.shape)}, against {format_shape(reference.shape)}"
+            conflict = f"its shape is {format_shape(pairs[0][1].shape)}, against {format_shape(pairs[0][0].shape)}"
             self.shape_conflict = self.shape_conflict or conflict
+            snrs = [-math.inf]
         else:
-            actual, expected = aligned
-            found = compare(actual, expected, rtol=tolerance.rtol or 0, atol=tolerance.atol or 0)
-            nonfinite = found.nan_mismatches + found.inf_mismatches
-            is_blank = actual.dtype.kind in "fc" and not found.signal_energy and not nonfinite
-            self.values += found.count
-            self.numbers += found.count - (int(np.isnan(expected).sum()) if is_blank else 0)
-            self.signal += found.signal_energy
-            self.error += found.error_energy
-            self.largest_sample_error = max(self.largest_sample_error, found.error_energy)
-            self.max_abs_error = max(self.max_abs_error, found.max_abs_error)
-            self.identical &= found.identical and link.reference.encoding.dtype == link.candidate.encoding.dtype
-            self.mismatches += found.mismatches
-            self.nonfinite_mismatches += nonfinite
-            if not nonfinite and (found.error_energy or not found.mismatches):
-                snr = decibels(found.signal_energy, found.error_energy)
-            if not link.coarser.is_exact and actual.size and _is_classifier_shaped(actual):
-                scores = actual.reshape(len(actual), -1), expected.reshape(len(actual), -1)
-                self.rows += len(actual)
-                self.same_top += int(np.count_nonzero(scores[0].argmax(1) == scores[1].argmax(1)))
-        self.worst = min(self.worst, (snr, index))
-        return snr
+            snrs = self._add_aligned(link, *aligned, found)
+        self.worst = min(self.worst, *((snr, index) for index, snr in enumerate(snrs, start)))
+        return snrs
+
+    def _add_aligned(self, link: Link, actual: Array, expected: Array, found: Comparison) -> list[float]:
+        nonfinite = found.nan_mismatches + found.inf_mismatches
+        is_blank = actual.dtype.kind in "fc" and not found.signal_energy and not nonfinite
+        self.values += found.count
+        self.numbers += found.count - (int(np.isnan(expected).sum()) if is_blank else 0)
+        self.signal += found.signal_energy
+        self.error += found.error_energy
+        self.max_abs_error = max(self.max_abs_error, found.max_abs_error)
+        self.identical &= found.identical and link.reference.encoding.dtype == link.candidate.encoding.dtype
+        self.mismatches += found.mismatches
+        self.nonfinite_mismatches += nonfinite
+        if not link.coarser.is_exact and actual.size and _is_classifier_shaped(actual[0]):
+            winners = [side.reshape(math.prod(side.shape[:2]), -1).argmax(1) for side in (actual, expected)]
+            self.rows += len(winners[0])
+            self.same_top += int(np.count_nonzero(winners[0] == winners[1]))
+        signals, errors = [found.signal_energy], [found.error_energy]
+        if len(actual) > 1:
+            rows = (
+                side.reshape(len(actual), side[0].size)
+                for side in (expected, np.subtract(actual, expected, dtype=float))
+            )
+            signals, errors = (np.einsum("ij,ij->i", side, side, dtype=float).tolist() for side in rows)
+        self.largest_sample_error = max(self.largest_sample_error, *errors)
+        if nonfinite or (found.mismatches and not found.error_energy):
+            return [-math.inf]
+        return list(map(decibels, signals, errors))
 
 
 def _is_classifier_shaped(values: Array) -> bool:
@@ -109,15 +125,15 @@ class Tally:
     def of(
         cls, links: Sequence[Link], results: Sequence[tuple[Values, Values]], start: int, tolerance: Tolerance
     ) -> "Tally":
-        tally = cls([OutputTally() for _ in links])
-        for index, (reference, candidate) in enumerate(results, start):
-            snrs = [
-                output.add(link, reference[link.reference.name], candidate[link.candidate.name], index, tolerance)
-                for output, link in zip(tally.outputs, links, strict=True)
-            ]
-            tally.worst.append((min(snrs), index))
-        tally.worst = sorted(tally.worst)[:_WORST_KEPT]
-        return tally
+        outputs = [OutputTally() for _ in links]
+        snrs = [
+            output.add(
+                link, [(ours[link.names[0]], theirs[link.names[1]]) for ours, theirs in results], start, tolerance
+            )
+            for output, link in zip(outputs, links, strict=True)
+        ]
+        lowest = ((min(each), index) for index, each in enumerate(zip(*snrs, strict=True), start))
+        return cls(outputs, sorted(lowest)[:_WORST_KEPT])
 
     def merge(self, later: "Tally") -> None:
         for ours, theirs in zip(self.outputs, later.outputs, strict=True):

@@ -1,6 +1,7 @@
 """The parent's end of a worker process. A crash or a hang in there becomes a ModelError here."""
 
 import contextlib
+import math
 import os
 import re
 import shutil
@@ -9,13 +10,16 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import weakref
+from collections.abc import Iterator
 from typing import IO, Any, BinaryIO, cast
 
 from tensorkind.errors import Error, ModelError, WorkerDiedError
 from tensorkind.runtimes.wire import receive, send
 
 DEFAULT_TIMEOUT = 120.0
+_WATCH_SECONDS = 0.1
 _PIPE_SIZE = 1 << 20
 _LONGEST_CAUSE = 600
 # Source locations and status codes, which say nothing to a user.
@@ -25,13 +29,30 @@ _CLUTTER = re.compile(
 )
 
 
+class _Watchdog:
+    """Kills a process that is past a deadline. One thread for its whole life costs less than a timer for each call."""
+
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        self.deadlines: dict[int, float] = {}
+        self.has_struck = False
+        threading.Thread(target=self._watch, args=(process,), daemon=True).start()
+
+    def _watch(self, process: subprocess.Popen[bytes]) -> None:
+        while process.returncode is None:
+            if min(self.deadlines.copy().values(), default=math.inf) < time.monotonic():
+                self.has_struck = True
+                _kill(process)
+                return
+            time.sleep(_WATCH_SECONDS)
+
+
 class Worker:
     """Starts at once, so that the runtime's import overlaps the caller's own work."""
 
     def __init__(self, runtime: str, timeout: float = DEFAULT_TIMEOUT) -> None:
         self.runtime = runtime
         self._timeout = min(timeout, 1e6)  # timers cannot count to infinity
-        self._lock = threading.Lock()
+        self._sending, self._receiving = threading.Lock(), threading.Lock()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the process
         # Whatever the runtime writes goes here, so that nothing is left behind when it is killed.
         scratch = tempfile.mkdtemp(prefix="tensorkind-")
@@ -41,13 +62,14 @@ class Worker:
             "TMPDIR": scratch,
         }
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tensorkind.runtimes.worker", runtime, str(os.getpid()), scratch],
+            [sys.executable, "-P", "-m", "tensorkind.runtimes.worker", runtime, scratch],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
             env=os.environ | environment,
             start_new_session=True,
         )
+        self._watchdog = _Watchdog(self._process)
         self._finalizer = weakref.finalize(self, _stop, self._process, self._log, scratch, os.getpid())
         if sys.platform == "linux":
             import fcntl
@@ -65,41 +87,43 @@ class Worker:
 
     def call(self, subject: str, method: str, *arguments: object) -> Any:
         """Asks the worker to load, run, unload or describe. `subject` names the model in errors."""
-        with self._lock:
-            if not self.is_alive:
-                raise ModelError(f"{subject}: the model is closed.")
-            expired = threading.Event()
-            watchdog = threading.Timer(self._timeout, self._expire, [expired])
-            watchdog.daemon = True
-            watchdog.start()
-            try:
-                send(cast(BinaryIO, self._process.stdin), (method, arguments, self._timeout))
+        # One request may wait behind the one that runs, so that the worker never idles. Replies come in order.
+        with self._sending, self._watched(subject, method, 2 * self._timeout):
+            send(cast(BinaryIO, self._process.stdin), (method, arguments, self._timeout))
+            self._receiving.acquire()
+        try:
+            with self._watched(subject, method, self._timeout):
                 result, failure = receive(cast(BinaryIO, self._process.stdout))
-            except (EOFError, OSError):
-                message = self._describe_death(method, expired.is_set())
-                self.close()
-                raise WorkerDiedError(f"{subject}: {message}") from None
-            except BaseException:
-                self.close()  # a reply may still come, and would be taken for the next one
-                raise
-            finally:
-                watchdog.cancel()
+        finally:
+            self._receiving.release()
         if isinstance(failure, Error):
             raise type(failure)(f"{subject}: {failure}")
         if failure is not None:
             raise ModelError(f"{subject}: {self.runtime} cannot {method} the model: {_tidy(failure)}")
         return result
 
-    def _expire(self, expired: threading.Event) -> None:
-        expired.set()
-        _kill(self._process)
+    @contextlib.contextmanager
+    def _watched(self, subject: str, method: str, seconds: float) -> Iterator[None]:
+        self._watchdog.deadlines[threading.get_ident()] = time.monotonic() + seconds
+        try:
+            yield
+        except (EOFError, OSError, ValueError):  # the last is that of a pipe that another thread has closed
+            message = self._describe_death(method)
+            self.close()
+            raise WorkerDiedError(f"{subject}: {message}") from None
+        except BaseException:
+            self.close()  # a reply may still come, and would be taken for the next one
+            raise
+        finally:
+            del self._watchdog.deadlines[threading.get_ident()]
 
-    def _describe_death(self, method: str, expired: bool) -> str:
-        if expired:
+    def _describe_death(self, method: str) -> str:
+        if self._watchdog.has_struck:
             return (
                 f"{self.runtime} did not {method} the model within {self._timeout:g} s and was stopped. "
                 "If the model is just slow, raise --timeout."
             )
+        _kill(self._process)  # in case only the pipe broke; one that has died keeps its status
         status = self._process.wait()
         cause = (signal.strsignal(-status) or f"signal {-status}") if status < 0 else f"exit status {status}"
         last_words = ""

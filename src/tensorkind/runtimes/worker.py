@@ -9,7 +9,8 @@ import threading
 import time
 from collections.abc import Sequence
 from importlib import import_module
-from typing import cast
+from queue import SimpleQueue
+from typing import Any, cast
 
 from tensorkind.errors import Error
 from tensorkind.graphs.view import Source
@@ -34,11 +35,11 @@ class Requests:
         self._sessions[key] = self._runtime.load(source, options)
         return self._sessions[key].notes
 
-    def run(self, key: int, samples: Sequence[Sequence[Value]]) -> list[list[Value]]:
+    def run(self, key: int, columns: Sequence[Sequence[Value]], count: int) -> list[list[Value]]:
         """Stops early if they are slow, so that the timeout is one for a sample rather than for them all."""
         results, deadline = [], time.monotonic() + _REPLY_SECONDS
-        for inputs in samples:
-            results.append(self._sessions[key].run(inputs))
+        for row in range(count):
+            results.append(self._sessions[key].run([column[row] for column in columns]))
             if time.monotonic() > deadline:
                 break
         return results
@@ -47,27 +48,29 @@ class Requests:
         del self._sessions[key]
 
 
-def _leave_with_parent(parent: int, scratch: str) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    shutil.rmtree(scratch, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)
+def _listen(inbox: SimpleQueue[Any], scratch: str) -> None:
+    """Reads the next request while the last one runs. The pipe's end means that the parent has gone."""
+    try:
+        while True:
+            inbox.put(receive(sys.stdin.buffer))
+    except EOFError:
+        shutil.rmtree(scratch, ignore_errors=True)
+        if os.name == "posix":
+            os.killpg(0, signal.SIGKILL)
+    except BaseException as error:
+        print(repr(error), file=sys.stderr, flush=True)
+    os._exit(1)
 
 
 def main() -> None:
-    runtime, parent, scratch = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+    runtime, scratch = sys.argv[1:]
     # Runtimes print. Replies get the real standard output, and everything else goes to the log.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    if os.name == "posix":
-        threading.Thread(target=_leave_with_parent, args=(parent, scratch), daemon=True).start()
-    requests = Requests(runtime)
+    requests, inbox = Requests(runtime), SimpleQueue[Any]()
+    threading.Thread(target=_listen, args=(inbox, scratch), daemon=True).start()
     while True:
-        try:
-            method, arguments, timeout = receive(sys.stdin.buffer)
-        except EOFError:
-            shutil.rmtree(scratch, ignore_errors=True)
-            return
+        method, arguments, timeout = inbox.get()
         # This ends a hang that holds the interpreter lock, should the parent no longer be there to end it.
         faulthandler.dump_traceback_later(timeout + _GRACE_SECONDS, exit=True)
         reply: tuple[object, Error | str | None]

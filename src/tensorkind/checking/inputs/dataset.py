@@ -1,7 +1,7 @@
 """The samples of one check. Each is made on demand from its index, so any process can make any of them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -14,7 +14,7 @@ from tensorkind.checking.inputs.supplied import Given, Slot, gather, reference_s
 from tensorkind.checking.links import End, Link, Shape
 from tensorkind.checking.results import InputSummary
 from tensorkind.checking.settings import Feeding
-from tensorkind.checking.sides import CANDIDATE, REFERENCE, Sample, Values
+from tensorkind.checking.sides import CANDIDATE, REFERENCE, Sample
 from tensorkind.dtypes import dtype, format_shape
 from tensorkind.errors import InputError, suggest
 from tensorkind.graphs.view import Graph, Role
@@ -30,7 +30,8 @@ class Supplier(Protocol):
 
     def __len__(self) -> int: ...
 
-    def read(self, index: int) -> Given: ...
+    def read(self, indices: range) -> list[Given]:
+        """The samples, in as few stacks as their shapes allow."""
 
     def sample_name(self, index: int) -> str: ...
 
@@ -51,35 +52,38 @@ class Feed:
             return self.link
         return Link.between(*self.link.ends, self.link.axes, (shape, candidate_shape(self.pair, shape)))
 
-    def values(self, seed: Sequence[int], index: int) -> tuple[Array, Array]:
-        link = self.link
+    def values(self, seed: int, place: int, indices: range) -> Iterator[tuple[Array, Array]]:
+        """Each sample's stored values for the reference and for the candidate."""
         if self.recipe:
-            drawn = self.recipe.draw(np.random.default_rng(seed), self.shape, index)
+            randoms = ((np.random.default_rng((seed, index, place)), index) for index in indices)
+            drawn = np.stack([self.recipe.draw(random, self.shape, index) for random, index in randoms])
+            link = self.link.stacked(len(drawn))
             # Both sides get values that both can hold, so that the inputs add no error.
             stored = link.shared(np.asarray(link.reference.encoding.store(drawn), order="C"))
-            return stored, link.to_candidate(stored)
-        assert self.supplier
-        given = self.supplier.read(index if len(self.supplier) > 1 else 0)
-        link = self.link_for(reference_shape(given, self.pair))
-        values = np.asarray(given.values, order="C")
+            stacks = [(stored, link.to_candidate(stored))]
+        else:
+            assert self.supplier
+            wanted = [indices] if len(self.supplier) > 1 else [range(1)] * len(indices)
+            stacks = [self._converted(given) for part in wanted for given in self.supplier.read(part)]
+        return ((ours[row, ...], theirs[row, ...]) for ours, theirs in stacks for row in range(len(ours)))
+
+    def _converted(self, given: Given) -> tuple[Array, Array]:
+        link = self.link_for(reference_shape(given, self.pair)).stacked(len(given.values))
+        values, encoding = np.asarray(given.values, order="C"), given.encoding and given.encoding.stacked()
         laid_out = (values, link.lay_out(values)) if given.position == REFERENCE else (link.lay_back(values), values)
-        stored_values = []
+        stored = []
         for end, array in zip(link.ends, laid_out, strict=True):
-            if given.encoding == end.encoding:
-                stored_values.append(array)
-                continue
-            real = given.encoding.real(array) if given.encoding else array
-            stored_values.append(end.encoding.store(real))
-            if end.encoding.is_exact and not given.how and not np.array_equal(stored_values[-1], real):
-                raise InputError(
-                    f"{self.supplier.sample_name(index)} holds values that input {end.name!r}, {end.encoding}, cannot."
-                )
-        return stored_values[0], stored_values[1]
+            real = encoding.real(array) if encoding and encoding != end.encoding else array
+            stored.append(array if encoding == end.encoding else end.encoding.store(real))
+            may_change = end.encoding.is_exact and encoding != end.encoding and not given.how
+            if may_change and not np.array_equal(stored[-1], real):
+                raise InputError(f"{given.label} holds values that input {end.name!r}, {end.encoding}, cannot.")
+        return stored[0], stored[1]
 
     def summary(self) -> InputSummary:
         values = str(self.recipe)
         if self.supplier:
-            first = self.supplier.read(0)
+            (first,) = self.supplier.read(range(1))
             stored_as = dtype(first.values.dtype)
             converted = f"converted from {stored_as}" if first.encoding is None and not first.how else ""
             values = "; ".join(filter(None, (f"from {self.supplier.label}", first.how, converted)))
@@ -113,13 +117,17 @@ class Dataset:
         supplier = next(named, None)
         return supplier.sample_name(index) if supplier else f"sample {index}"
 
-    def sample(self, index: int) -> Sample:
-        feeds: tuple[Values, Values] = ({}, {})
+    def samples(self, indices: range) -> list[Sample]:
+        samples = [Sample(index, self.count, self.name(index), ({}, {})) for index in indices]
         for place, feed in enumerate(self.feeds):
-            values = feed.values((self.seed, index, place), index)
-            for position in (REFERENCE, CANDIDATE) if feed.pair.only is None else (feed.pair.only,):
-                feeds[position][feed.link.names[position]] = values[position]
-        return Sample(index, self.count, self.name(index), feeds)
+            positions = (REFERENCE, CANDIDATE) if feed.pair.only is None else (feed.pair.only,)
+            for sample, values in zip(samples, feed.values(self.seed, place, indices), strict=True):
+                for position in positions:
+                    sample.feeds[position][feed.link.names[position]] = values[position]
+        return samples
+
+    def sample(self, index: int) -> Sample:
+        return self.samples(range(index, index + 1))[0]
 
 
 def slots_for(graphs: tuple[Graph, Graph], pairs: Sequence[InputPair], feeding: Feeding) -> list[Slot]:
@@ -183,7 +191,7 @@ def build_dataset(
         if not len(supplier):
             raise InputError(f"{supplier.label} holds no samples, so nothing would be compared.")
     pairs = [slot.pair for slot in slots]
-    given = {place: reference_shape(supplier.read(0), pairs[place]) for place, supplier in suppliers.items()}
+    given = {place: reference_shape(supplier.read(range(1))[0], pairs[place]) for place, supplier in suppliers.items()}
     shapes, kinds = resolve(pairs, given, feeding.dims, sizes)
     both_shapes = [(shape, candidate_shape(pair, shape)) for pair, shape in zip(pairs, shapes, strict=True)]
     by_name = [

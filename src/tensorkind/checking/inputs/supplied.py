@@ -56,12 +56,13 @@ class Slot:
 
 @dataclass(frozen=True)
 class Given:
-    """One sample of one input, as the side at `position` lays it out."""
+    """Samples of one input along a leading axis, as the side at `position` lays them out."""
 
     values: Array
     encoding: Encoding | None  # None for real values
     position: int
     how: str = ""
+    label: str = ""
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,6 @@ class Supply:
 
     @cached_property
     def _fitted(self) -> Given:
-        """With a leading axis of samples."""
         slot, quantization, how = self.slot, None, ""
         is_flat = False
         if isinstance(self.origin, Path):
@@ -110,8 +110,8 @@ class Supply:
     def __len__(self) -> int:
         return len(self._fitted.values)
 
-    def read(self, index: int) -> Given:
-        return replace(self._fitted, values=self._fitted.values[index, ...])
+    def read(self, indices: range) -> list[Given]:
+        return [replace(self._fitted, values=self._fitted.values[indices.start : indices.stop], label=self.label)]
 
     def sample_name(self, index: int) -> str:
         return f"{self.label}[{index}]" if len(self) > 1 else self.label
@@ -129,12 +129,14 @@ class FolderSupply:
     def __len__(self) -> int:
         return len(self.paths)
 
-    def read(self, index: int) -> Given:
-        path = self.paths[index]
+    def read(self, indices: range) -> list[Given]:
+        return [self._read(self.paths[index]) for index in indices]
+
+    def _read(self, path: Path) -> Given:
         supply = Supply(self.slot, str(path), path, next(iter(load(path)), "") if self.key is None else self.key)
         if len(supply) != 1:
             raise InputError(f"{path} holds {len(supply)} samples; in a folder, each file is one.")
-        return supply.read(0)
+        return supply.read(range(1))[0]
 
     def sample_name(self, index: int) -> str:
         return self.paths[index].name
@@ -277,7 +279,7 @@ def _assign(
 
 
 def reference_shape(given: Given, pair: InputPair) -> Shape:
-    shape = given.values.shape
+    shape = given.values.shape[1:]
     if given.position == 0:
         return shape
     if pair.reference.shape is None or len(pair.reference.shape) == len(shape):
