@@ -6,6 +6,7 @@ Growth is the time at ten times the usual size over the time at the usual size; 
 the first call on the tiny input with no compiled kernels cached. Peers are timed at the usual size.
 """
 
+import gc
 import inspect
 import os
 import sys
@@ -192,6 +193,7 @@ def functions():
             cold, seconds, ratio = time.perf_counter() - start, [], ""
             for place, size in enumerate(sizes):
                 ours, peer = make(size)
+                gc.freeze()  # or one pass of the collector over this process's own objects lands in some call's time
                 best = best_seconds({"ours": ours} | ({"peer": peer} if peer and place == 1 else {}), rounds=2)
                 seconds.append(best["ours"])
                 ratio = f"{best['peer'] / best['ours']:.2g}x" if "peer" in best else ratio

@@ -15,8 +15,9 @@ from tensorkind.checking.inputs.shapes import InputPair
 from tensorkind.checking.planning import first_that_runs
 from tensorkind.checking.recorded import EXPOSED, Manifest
 from tensorkind.checking.results import InputSummary
+from tensorkind.checking.sampling import chunk_size
 from tensorkind.checking.settings import Feeding
-from tensorkind.checking.sides import REFERENCE, ModelSide, Values
+from tensorkind.checking.sides import REFERENCE, ModelSide, Sample, Values
 from tensorkind.dtypes import TensorSpec, dtype
 from tensorkind.errors import InputError
 from tensorkind.files import formats
@@ -77,18 +78,19 @@ def record(
         pairs = [InputPair(spec, spec) for spec in graph.inputs if spec.required or spec.name in named]
         slots = slots_for((graph, graph), pairs, feeding)
         suppliers = suppliers_for(slots, feeding, splits_batches=False)
-        dataset, _, _ = first_that_runs([side], slots, suppliers, feeding)
+        dataset, first_results, _ = first_that_runs([side], slots, suppliers, feeding)
         if feeding.samples is None and all(len(supplier) == 1 for supplier in suppliers.values()):
             dataset = replace(dataset, count=1)
         observe = stack.enter_context(side.observer()) if layers else None
         columns: dict[str, Array] = {}
-        for index in range(dataset.count):
-            sample = dataset.sample(index)
-            values = observe(sample) if observe else dict(sample.feeds[REFERENCE])
-            values |= {name + EXPOSED: values[name] for name in graph.source.outputs if observe}
-            results = side.outputs([sample])[0]
-            values |= {name: results[name] for name in graph.source.outputs}
-            _add_sample(columns, values, index, dataset.count, sample.name)
+        size = chunk_size(dataset, first_results)
+        for start in range(0, dataset.count, size):
+            samples = dataset.samples(range(start, min(start + size, dataset.count)))
+            for sample, results in zip(samples, side.outputs(samples), strict=True):
+                values = observe(sample) if observe else dict(sample.feeds[REFERENCE])
+                values |= {name + EXPOSED: values[name] for name in graph.source.outputs if observe}
+                values |= {name: results[name] for name in graph.source.outputs}
+                _add_sample(columns, values, sample)
 
     inputs, outputs = [pair.reference.name for pair in pairs], graph.source.outputs
     for name in outputs:
@@ -114,7 +116,8 @@ def record(
     return Recording(str(side.model.choice), path, dataset.count, summaries, written, len(inner), holds_one)
 
 
-def _add_sample(columns: dict[str, Array], values: Values, index: int, count: int, sample_name: str) -> None:
+def _add_sample(columns: dict[str, Array], values: Values, sample: Sample) -> None:
+    index, count = sample.index, sample.total
     for name, value in values.items():
         if count == 1:
             columns[name] = value
@@ -122,6 +125,6 @@ def _add_sample(columns: dict[str, Array], values: Values, index: int, count: in
         column = columns[name] if index else columns.setdefault(name, np.empty((count, *value.shape), value.dtype))
         if column.shape[1:] != value.shape:
             raise InputError(
-                f"{name!r} changes shape at {sample_name}, so the samples do not stack. Record them one by one."
+                f"{name!r} changes shape at {sample.name}, so the samples do not stack. Record them one by one."
             )
         column[index, ...] = value

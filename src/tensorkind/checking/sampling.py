@@ -9,7 +9,7 @@ from tensorkind.checking.inputs.dataset import Dataset
 from tensorkind.checking.links import Link
 from tensorkind.checking.planning import Plan
 from tensorkind.checking.settings import Tolerance
-from tensorkind.checking.sides import Side, both
+from tensorkind.checking.sides import Side, Values, both
 from tensorkind.checking.tally import Tally
 from tensorkind.files.jobs import executor, ordered_map
 
@@ -40,6 +40,11 @@ class _Work:
             return [self.chunk(sides, indices) for indices in chunks]
 
 
+def chunk_size(dataset: Dataset, results: Sequence[tuple[Values, Values]]) -> int:
+    elements = dataset.elements + sum(value.size for value in results[0][0].values())
+    return max(1, min(_CHUNK_SAMPLES, _CHUNK_ELEMENTS // max(elements, 1)))
+
+
 def tally_outputs(
     sides: tuple[Side, Side],
     open_sides: OpenSides,
@@ -52,8 +57,7 @@ def tally_outputs(
 ) -> Tally:
     dataset, done = plan.dataset, len(plan.first_results)
     work = _Work(dataset, plan.outputs, tolerance)
-    elements = dataset.elements + sum(value.size for value in plan.first_results[0][0].values())
-    size = max(1, min(_CHUNK_SAMPLES, _CHUNK_ELEMENTS // max(elements, 1)))
+    size = chunk_size(dataset, plan.first_results)
     starts = range(done, dataset.count, size)
 
     def chunks(among: range) -> list[range]:

@@ -157,7 +157,10 @@ def _compare_other(
             f"Cannot compare {found} with the expected {wanted}; strings need strings, and vectors as many lanes."
         )
     # Each unequal string counts as an error of one in a signal of ones.
-    equal = np.fromiter(map(_same_text, actual.flat, expected.flat), bool, actual.size).reshape(actual.shape)
+    if {*map(type, actual.ravel().tolist())} == {*map(type, expected.ravel().tolist())} == {str}:
+        equal = np.asarray(actual == expected)
+    else:
+        equal = np.fromiter(map(_same_text, actual.flat, expected.flat), bool, actual.size).reshape(actual.shape)
     return compare(equal, np.ones_like(equal))
 
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from typing import Literal, TypeAlias, get_args
 
-import numpy as np
-
 from tensorkind.dtypes import DType, DTypeLike
 from tensorkind.dtypes import dtype as find_dtype
 from tensorkind.errors import DTypeError
 from tensorkind.numerics.affine import exact_float
 from tensorkind.numerics.arrays import Array, ArrayLike, as_array, as_parts
-from tensorkind.numerics.cast import cast
+from tensorkind.numerics.cast import refuse
 from tensorkind.numerics.rules import require_choice
+from tensorkind.numerics.tiles import produce, run_tiles
 
 Rule: TypeAlias = Literal["texture", "plain"]
 
@@ -24,12 +23,7 @@ def normalize(x: ArrayLike, dtype: DTypeLike = "float32", *, rule: Rule = "textu
     """
     array, target = as_array(x), find_dtype(dtype)
     source = find_dtype(array.dtype)
-    result = cast(array, _working_type(source, target, rule))
-    values = as_parts(result) if source.is_vector else result
-    values /= source.max
-    if rule == "texture":
-        np.maximum(values, -1, out=values)
-    return result if values.dtype == target.numpy else cast(result, target)
+    return _rescaled(array, source, target, _working_type(source, target, rule), rule)
 
 
 def denormalize(x: ArrayLike, dtype: DTypeLike, *, rule: Rule = "texture") -> Array:
@@ -39,13 +33,23 @@ def denormalize(x: ArrayLike, dtype: DTypeLike, *, rule: Rule = "texture") -> Ar
     """
     array, target = as_array(x), find_dtype(dtype)
     source = find_dtype(array.dtype)
-    scaled = cast(array, _working_type(target, source, rule))
-    values = as_parts(scaled) if source.is_vector else scaled
-    if rule == "texture":
-        np.maximum(values, -1, out=values)
-    with np.errstate(over="ignore"):  # infinity saturates as well
-        values *= target.max
-    return cast(scaled, target, rounding="nearest_even" if rule == "texture" else "toward_zero")
+    return _rescaled(array, source, target, _working_type(target, source, rule), rule)
+
+
+def _rescaled(array: Array, source: DType, target: DType, working: DType, rule: Rule) -> Array:
+    from tensorkind.numerics.kernels.normalize import normalize_kernel
+
+    if target.is_vector and (target.lanes != source.lanes or not source.is_vector):
+        raise DTypeError(f"Cannot turn {source} into {target}; a vector needs as many lanes.")
+    kernel = normalize_kernel(source.scalar, target.scalar, working, rule == "texture")
+
+    def fill(values: Array, result: Array) -> None:
+        lanes = as_parts(values) if source.is_vector else values
+        for refused in run_tiles(kernel, (lanes,), result):
+            if refused >= 0:
+                refuse(lanes, refused, target.scalar)
+
+    return produce(fill, array, target.vector(source.lanes) if source.is_vector else target, None, any_order=True)
 
 
 def _working_type(integer: DType, real: DType, rule: Rule) -> DType:
