@@ -21,6 +21,7 @@ _PAIRING_BYTES = 1 << 23
 _MOST_REPAIRS, _FEW_SUSPECTS = 12, 6
 # A smaller error than this does not upset the pairing of later tensors.
 _HARMLESS_DB = 60.0
+_UPSET_DB = 10.0
 _HEALED = 0.1  # of an error's energy
 _ASSUMED_NOISE = {8: 0.03, 16: 2**-11}  # by a recorded model's precision
 
@@ -121,7 +122,15 @@ class _Search:
     def _drop_false_links(self) -> None:
         """A false pair shows as two errors in a row that cancel, as when a converter moves a scale between layers."""
         suspects = {own.group.link.names: own for own in self._suspects()}
-        doubted = {read.names for own in suspects.values() for read in own.group.reads} & suspects.keys() - self._given
+        readers = (own for own in self.errors.values() if any(read.names in suspects for read in own.group.reads))
+        # An operator that does better on its own model's values than on the reference's was fed the wrong thing.
+        upset = {
+            own.group.link.names: own
+            for own in readers
+            if is_suspect(own) or own.snr_db < accumulated_db(own.group.link, self._seen) - _UPSET_DB
+        }
+        doubted = {read.names for own in upset.values() for read in own.group.reads} & suspects.keys() - self._given
+        suspects |= upset
         if not doubted:
             return
         remaining = [link for link in self.links if link.names not in doubted]
