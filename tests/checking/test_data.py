@@ -164,3 +164,9 @@ def test_published_inputs_and_outputs(corpus, tmp_path, cli):
         np.array_equal(tk.load(tmp_path / "png.npz")[name], values)
         for name, values in tk.load(tmp_path / "csv.npz").items()
     )
+
+
+def test_a_recording_remembers_its_signature(corpus, tmp_path, cli):
+    model = corpus / "models/multi_signature.tflite"
+    cli("run", model, "--signature", "sub", "-o", tmp_path / "sub.npz")
+    assert tk.check(tmp_path / "sub.npz", model).verdict == "identical"

@@ -48,7 +48,7 @@ def run_check(request: Request, progress: Progress = lambda done, total: None) -
     models = [choice for choice in choices if isinstance(choice, Choice)]
     if not models:
         raise InputError(
-            f"{choices[0].label} is a tensor file, and `check` needs a model. `diff` compares two tensor files."
+            f"{choices[0].label} holds tensors, and `check` needs a model. `diff` compares two tensor files."
         )
     if len(choices) == 2:
         return _check_signatures(request, choices, progress)

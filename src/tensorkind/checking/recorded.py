@@ -30,6 +30,7 @@ class Manifest:
     layers: Sequence[str]
     precision: float | None
     operators: Sequence[tuple[str, str, Sequence[str], Sequence[str]]] = ()  # type, role, reads and writes
+    signature: str | None = None
 
     def metadata(self) -> dict[str, str]:
         return {METADATA_KEY: json.dumps({"version": VERSION, **vars(self)})}
@@ -50,7 +51,13 @@ class Manifest:
                 (str(kind), Role[role].name, list(map(str, reads)), list(map(str, writes)))
                 for kind, role, reads, writes in manifest.operators
             ]
-            return cls(max(int(manifest.samples), 1), precision=precision, operators=operators, **present)
+            return cls(
+                max(int(manifest.samples), 1),
+                precision=precision,
+                operators=operators,
+                signature=manifest.signature and str(manifest.signature),
+                **present,
+            )
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise FileError(f"{file.path}: its {METADATA_KEY} metadata is damaged.") from None
 
@@ -95,6 +102,8 @@ class RecordedSide(Side):
             operators=operators,
             specs={spec.name: spec for spec in inputs} | specs,
             constants=(),
+            signatures=(manifest.signature,) if manifest.signature else (),
+            signature=manifest.signature,
         )
         self.has_layers = bool(manifest.operators)
         self.precision = manifest.precision or min(Encoding.of(spec).precision for spec in specs.values())

@@ -106,7 +106,7 @@ def record(
             (op.type, op.role.name, [n for n in op.inputs if n in graph.activations], op.outputs) for op in working
         ]
         precision = side.precision if math.isfinite(side.precision) else None
-        manifest = Manifest(dataset.count, inputs, outputs, inner, precision, operators)
+        manifest = Manifest(dataset.count, inputs, outputs, inner, precision, operators, graph.signature)
         roles = dict.fromkeys(inputs, "input") | dict.fromkeys(outputs, "output")
         save(path, with_scales(graph, columns), metadata=manifest.metadata(), descriptions=roles)
     written = tuple(

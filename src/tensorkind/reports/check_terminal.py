@@ -18,9 +18,10 @@ _MOST_ROWS, _MOST_FAULTS, _MOST_CLOSE, _MOST_NOISY = 4, 3, 8, 3
 
 
 def check_report(result: Result) -> list[RenderableType]:
-    sides = table("", "", "")
+    sides = table("", "")
     for role, side in (("reference", result.reference), ("candidate", result.candidate)):
-        sides.add_row(role, f"{shorten(side.model, 44)}@{shorten(side.kernels)}", words.coverage(side))
+        sides.add_row(role, f"{shorten(side.model, 46)}@{shorten(side.kernels)}")
+    sides.add_row("compared", words.coverage(result.reference, result.candidate))
     verdict = Text.assemble(
         (result.verdict.upper(), f"bold {_COLOURS[result.verdict]}"), ": ", (words.headline(result), "bold")
     )
@@ -30,7 +31,6 @@ def check_report(result: Result) -> list[RenderableType]:
         *_operators(result),
         *_outputs(result),
         *_inputs(result.inputs, f"Fed {words.counted(result.samples, 'sample')}, seed {result.seed}"),
-        *([""] if words.notes(result) else []),
         *(Text(printable(note), "dim") for note in words.notes(result)),
     ]
 
@@ -95,12 +95,20 @@ def _outputs(result: Result) -> list[RenderableType]:
 
 def _layer_table(layers: Sequence[Layer]) -> Table:
     rows = table("", "operator", "writes", ">own SNR", ">rounding", ">max error")
+    rows.columns[2].overflow = "ellipsis"
     for layer in layers:
         mark, style = _MARKS.get(layer.status, ("", ""))
         clipped = f" ({layer.clipped_share:.1%} clipped)" if layer.clipped_share >= 0.001 else ""
         explained = f"≥ {words.decibels(layer.explained_snr_db)}" if layer.status is not Status.EXACT else ""
         figures = words.decibels(layer.snr_db), explained, words.number(layer.max_abs_error)
-        rows.add_row(mark, shorten(layer.op, 24), shorten(layer.candidate, 36) + clipped, *figures, style=style)
+        rows.add_row(
+            mark,
+            shorten(layer.op, 24),
+            words.tensor_label(layer.candidate, 36),
+            *figures[:2],
+            figures[2] + clipped,
+            style=style,
+        )
     return rows
 
 
@@ -112,7 +120,10 @@ def _operators(result: Result) -> Iterator[RenderableType]:
     elif faults[0].status is Status.CLOSE:
         worst = sorted(faults, key=lambda layer: layer.snr_db - layer.explained_snr_db)[:_MOST_CLOSE]
         shown = [layer for layer in faults if layer in worst]
-        hints = [Text(printable(f"{shorten(worst[0].candidate, 36)}: {cause.text}")) for cause in worst[0].causes[:1]]
+        hints = [
+            Text(printable(f"{words.tensor_label(worst[0].candidate, 36)}: {cause.text}"))
+            for cause in worst[0].causes[:1]
+        ]
         yield from _section("Operators beyond rounding", _layer_table(shown), *hints, *_more(len(faults) - len(shown)))
     else:
         shown = list(faults[:_MOST_FAULTS])
@@ -122,7 +133,7 @@ def _operators(result: Result) -> Iterator[RenderableType]:
             names |= {*fault.reads[:1], reader}
         nearby = [layer for layer in result.layers if layer.candidate in names]
         details = [
-            Text(printable(f"{shorten(fault.candidate, 36)}: {'; '.join(said)}"))
+            Text(printable(f"{words.tensor_label(fault.candidate, 36)}: {'; '.join(said)}"))
             for fault in shown
             if (said := list(filter(None, (*(cause.text for cause in fault.causes[:2]), words.grouping(fault)))))
         ]

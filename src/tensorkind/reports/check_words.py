@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tensorkind.checking.results import InputSummary, Layer, OutputResult, Result, SideSummary, Status, Verdict
 from tensorkind.dtypes import format_shape
-from tensorkind.reports.text import shorten
+from tensorkind.reports.text import printable, shorten
 
 
 def counted(count: int, noun: str) -> str:
@@ -36,20 +36,29 @@ def headline(result: Result) -> str:
     if result.verdict is Verdict.CLOSE:
         return f"{counted(len(faults), 'operator')} beyond rounding; the outputs are within tolerance"
     if faults and faults[0].status is Status.FAULT:
-        first = f"{shorten(faults[0].op)} at {shorten(faults[0].candidate)}"
+        first = f"{shorten(faults[0].op)} at {tensor_label(faults[0].candidate)}"
         return f"{first} is at fault" if len(faults) == 1 else f"{len(faults)} operators are at fault, first {first}"
     return f"{len(failed)} of {counted(len(result.outputs), 'output')} beyond tolerance"
 
 
-def coverage(side: SideSummary) -> str:
-    if side.observer_effect is None:
+def coverage(*sides: SideSummary) -> str:
+    if any(side.observer_effect is None for side in sides):
         return "outputs only"
-    judged = f", {side.operators_judged}/{side.operators} operators judged" if side.operators else ""
-    return f"{side.tensors_paired}/{side.tensors} tensors paired{judged}"
+    paired = " and ".join(f"{side.tensors_paired}/{side.tensors}" for side in sides)
+    judged = " and ".join(f"{side.operators_judged}/{side.operators}" for side in sides)
+    return f"{paired} tensors paired, {judged} operators judged"
+
+
+def tensor_label(name: str, width: int = 48) -> str:
+    """TFLite's converter joins the paths of all that it fused with semicolons. The first one's layer tells most."""
+    if len(name) <= width or ";" not in name:
+        return shorten(name, width)
+    layer_and_operator = "/".join(name.partition(";")[0].split("/")[-2:])
+    return f"…{printable(layer_and_operator)[: width - 2]}…"
 
 
 def pair_names(reference: str | None, candidate: str | None, width: int = 28) -> str:
-    names = [shorten(name, width) if name is not None else "(none)" for name in (reference, candidate)]
+    names = [tensor_label(name, width) if name is not None else "(none)" for name in (reference, candidate)]
     return names[0] if reference == candidate else " → ".join(names)
 
 

@@ -71,7 +71,7 @@ def fit_picture(pixels: Array, pair: InputPair, link: Link, requested: Range | N
     from PIL import Image
 
     dims = tuple(next((dim for dim in both if isinstance(dim, int)), None) for both in pair.dims() or ())
-    is_plane = len(dims) == 2 and min(dim or _SMALLEST_SIDE for dim in dims) > 1
+    is_plane = len(dims) == 2 and min(dim or 0 for dim in dims) > 1
     padded = (1, *dims) if is_plane else dims
     layout = _layout(padded)
     if layout is None:
