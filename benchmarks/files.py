@@ -6,16 +6,14 @@ python benchmarks/files.py [commands] [scale] [library]
 """
 
 import json
-import subprocess
 import sys
 import tempfile
-import time
-from contextlib import chdir, suppress
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
-import psutil
 import safetensors.numpy
+from processes import measure
 from timing import best_seconds, describe_machine, format_seconds, markdown_table
 
 import tensorkind as tk
@@ -30,23 +28,15 @@ CLOSE = TORCH + (
 )
 
 
-def run(command):
-    """Seconds for the whole process, and its peak of private memory in MB."""
+def remove_outputs():
     for old in Path().glob("out.*"):
         old.unlink()
-    start, peak = time.perf_counter(), 0
-    with psutil.Popen([sys.executable, *command], stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                memory = process.memory_info()
-                peak = max(peak, memory.rss - getattr(memory, "shared", 0))
-            time.sleep(0.004)
-    assert process.returncode == 0, command
-    return time.perf_counter() - start, peak / 1e6
 
 
 def best_runs(*commands, rounds=3):
-    return [min(runs) for runs in zip(*([run(c) for c in commands] for _ in range(rounds)), strict=True)]
+    """Seconds for each whole process, and its peak of private memory in MB."""
+    results = (measure([sys.executable, *command], repeats=rounds, prepare=remove_outputs) for command in commands)
+    return [(result.seconds, result.megabytes) for result in results]
 
 
 def ours(line):

@@ -29,9 +29,10 @@ def seconds_for(command, status=0, **options):
     return time.perf_counter() - start
 
 
-def measure(command, *, repeats=5, status=0):
+def measure(command, *, repeats=5, status=0, prepare=lambda: None):
     """Memory is watched in a run of its own, which also warms the caches, since watching takes a core."""
-    peak = 0
+    peak, seconds = 0, []
+    prepare()
     with tempfile.TemporaryFile("w+") as log, psutil.Popen(command, stdout=log, stderr=log) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
@@ -40,4 +41,7 @@ def measure(command, *, repeats=5, status=0):
             time.sleep(0.004)
         log.seek(0)
         output = log.read()
-    return Measured(min(seconds_for(command, status) for _ in range(repeats)), peak / 1e6, output)
+    for _ in range(repeats):
+        prepare()
+        seconds.append(seconds_for(command, status))
+    return Measured(min(seconds), peak / 1e6, output)
