@@ -244,3 +244,12 @@ def test_the_same_kernels_excuse_no_difference(tmp_path):
     nudged = weights | {"b1": np.nextafter(weights["b1"], np.float32(9))}
     report = tk.check(perceptron(tmp_path / "a.onnx", weights), perceptron(tmp_path / "b.onnx", nudged))
     assert report.verdict == "close" and [fault.candidate for fault in report.faults] == ["sum1"]
+
+
+def test_ties_rounded_another_way_are_named_but_no_fault(tmp_path):
+    builder = TfliteBuilder()
+    real, stored = builder.tensor("x", "float32", [1, 64]), builder.tensor("y", "int8", [1, 64], scale=1.0)
+    builder.operator("QUANTIZE", [real], [stored])
+    halves = np.arange(-32, 32, dtype=np.float32)[np.newaxis] + 0.5
+    report = tk.check(builder.save(tmp_path / "m.tflite", [real], [stored]), inputs=halves)
+    assert report.verdict == "agree" and kinds(report.layers[0]) == ["ties"] and "ties round to even" in str(report)

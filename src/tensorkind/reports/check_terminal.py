@@ -116,7 +116,11 @@ def _operators(result: Result) -> Iterator[RenderableType]:
     faults = result.faults
     if not faults:
         if result.noisiest:
-            yield from _section("Operators that add the most noise", _layer_table(result.noisiest[:_MOST_NOISY]))
+            rules = [(layer, cause) for layer in result.noisiest for cause in layer.causes][:1]
+            hints = [Text(printable(f"{words.tensor_label(layer.candidate, 36)}: {c.text}")) for layer, c in rules]
+            yield from _section(
+                "Operators that add the most noise", _layer_table(result.noisiest[:_MOST_NOISY]), *hints
+            )
     elif faults[0].status is Status.CLOSE:
         worst = sorted(faults, key=lambda layer: layer.snr_db - layer.explained_snr_db)[:_MOST_CLOSE]
         shown = [layer for layer in faults if layer in worst]

@@ -101,6 +101,8 @@ def layers_from(
                 )
                 + causes
             )
+        elif own.evidence and link.is_plain and link.coarser.step:
+            causes = [cause for cause in _causes(own, with_values=True) if cause.kind in ("ties", "truncation")]
         main = group.spans[1].main
         layers.append(
             Layer(

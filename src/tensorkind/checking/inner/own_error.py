@@ -8,6 +8,7 @@ import numpy as np
 from tensorkind.checking.encoding import Array
 from tensorkind.checking.inner.groups import ROUNDING, Group, Profile
 from tensorkind.checking.inner.matching import compare_tame
+from tensorkind.checking.inner.structure import PRODUCTS
 from tensorkind.checking.results import Evidence
 from tensorkind.checking.settings import Tolerance
 from tensorkind.checking.tally import decibels
@@ -20,6 +21,7 @@ _WIDE_FLOAT_MARGIN, _NARROW_FLOAT_MARGIN, _QUANTIZED_MARGIN = 6.0, 3.0, 1.75
 _PEAK_MARGIN = 2.5
 _COMPOSITE_MARGIN = 4.0  # a body holds many operators, and their errors add up
 _HEAVY_CLIPPING_DB = 20.0
+_MANY_TIES = 0.01
 _MOST_INDEPENDENT_CHANNELS, _SMALLEST_GAIN_ERROR = 64, 0.02
 
 
@@ -125,12 +127,12 @@ class OwnError:
         self.explained_peak = max(self.explained_peak, allowed.peak)
         if found.nan_mismatches or found.inf_mismatches or (found.mismatches and not found.error_energy):
             return math.inf
-        clipping_severity = 10 ** ((2 * _HEAVY_CLIPPING_DB - clipping_db) / 40)
-        return max(
-            _ratio(found.error_energy, allowed.energy) ** 0.5,
-            _ratio(found.max_abs_error, allowed.peak),
-            min(clipping_severity, 2),
-        )
+        clipping_severity = min(10 ** ((2 * _HEAVY_CLIPPING_DB - clipping_db) / 40), 2)
+        # Many one-step differences outside a sum of products are no fault, but may show a rule for ties.
+        may_be_ties = link.is_plain and link.coarser.step and not self.group.has(*PRODUCTS)
+        tie_severity = 1 + _MANY_TIES if may_be_ties and found.mismatches > _MANY_TIES * found.count else 0
+        energy_severity = _ratio(found.error_energy, allowed.energy) ** 0.5
+        return max(energy_severity, _ratio(found.max_abs_error, allowed.peak), clipping_severity, tie_severity)
 
     def _clip(self, actual: Array, expected: Array) -> tuple[Array, Array, float]:
         """Limits both to what both can hold. What that loses is counted apart from the operator's arithmetic."""
