@@ -55,4 +55,6 @@ def test_the_readme_shows_the_real_report(cli):
         return re.sub(r"[-\d.e]*\d|\s", "", text.partition("Outputs")[0])
 
     command, _, shown = blocks(ROOT / "README.md", "console")[0].partition("\n")
-    assert without_figures(cli(*command.split()[2:], cwd=ROOT).stdout) == without_figures(shown)
+    assert without_figures(
+        cli(*command.split()[2:], cwd=ROOT, env=os.environ | {"COLUMNS": "100"}).stdout
+    ) == without_figures(shown)

@@ -21,7 +21,7 @@ _PAIRING_BYTES = 1 << 23
 _MOST_REPAIRS, _FEW_SUSPECTS = 12, 6
 # A smaller error than this does not upset the pairing of later tensors.
 _HARMLESS_DB = 60.0
-_UPSET_DB = 10.0
+_UPSET_DB, _NOISY_DB = 10.0, 20.0
 _HEALED = 0.1  # of an error's energy
 _ASSUMED_NOISE = {8: 0.03, 16: 2**-11}  # by a recorded model's precision
 
@@ -127,7 +127,7 @@ class _Search:
         upset = {
             own.group.link.names: own
             for own in readers
-            if is_suspect(own) or own.snr_db < accumulated_db(own.group.link, self._seen) - _UPSET_DB
+            if is_suspect(own) or own.snr_db < min(accumulated_db(own.group.link, self._seen) - _UPSET_DB, _NOISY_DB)
         }
         doubted = {read.names for own in upset.values() for read in own.group.reads} & suspects.keys() - self._given
         suspects |= upset
