@@ -1,5 +1,7 @@
 """onnx's own operator test cases pass through `tk.open` wherever ONNX Runtime itself gets them right."""
 
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -70,16 +72,20 @@ def in_the_same_worker(model, content):
     return run
 
 
-def check_cases(ours):
-    onnxruntime.set_default_logger_severity(4)
+def passing(runner):
+    """The number of cases, and the names of those that pass."""
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         cases = collect_testcases(None)
         for case in cases:
             case.model.ir_version = min(case.model.ir_version, NEWEST_IR)
-        contents = [case.model.SerializeToString() for case in cases]
-        native = {case.name for case, content in zip(cases, contents, strict=True) if passes(directly(content), case)}
-        passed = {case.name for case, content in zip(cases, contents, strict=True) if passes(ours(content), case)}
-    print(f"{len(cases)} cases: {len(native)} pass in ONNX Runtime, {len(passed)} through tensorkind")
+        return len(cases), {case.name for case in cases if passes(runner(case.model.SerializeToString()), case)}
+
+
+def check_cases(ours):
+    # In a process of its own, like every runtime: these are models that it has never met.
+    listing = subprocess.run([sys.executable, __file__], capture_output=True, text=True, check=True)
+    native, (count, passed) = set(listing.stdout.split()), passing(ours)
+    print(f"{count} cases: {len(native)} pass in ONNX Runtime, {len(passed)} through tensorkind")
     assert len(native) > 1000
     assert sorted(native - passed) == []
     assert any("BFLOAT16" in name for name in passed - native)
@@ -93,3 +99,7 @@ def test_node_cases_in_one_worker(examples):
 @pytest.mark.slow
 def test_node_cases_each_opened_afresh():
     check_cases(through_open)
+
+
+if __name__ == "__main__":
+    print(*passing(directly)[1])
