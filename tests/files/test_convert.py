@@ -166,7 +166,8 @@ def test_an_interruption_leaves_the_output_as_it_was(folder, number):
             threading.Event().wait(0.01)
         process.send_signal(number)
         assert b"Traceback" not in process.communicate()[1]
-    assert (process.returncode, Path("out.csv").read_text()) == (128 + number, "1")
+    assert process.returncode == 128 + number
+    assert Path("out.csv").read_text() == "1"
 
 
 @pytest.mark.parametrize("options", [{"to": "bfloat16"}, {"to": "nvfp4"}, {"axes": (1, 0)}])
