@@ -20,8 +20,9 @@ Advance = Callable[[int, int], None]
 
 def write(text: str) -> None:
     """Prints to standard output. A reader that has left, as `head` does, does not change the exit status."""
+    encoding = sys.stdout.encoding or "utf-8"
     try:
-        sys.stdout.write(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+        sys.stdout.write(text.encode(encoding, "replace").decode(encoding))
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

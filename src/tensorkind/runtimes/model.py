@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Self
 
-import numpy as np
-
 from tensorkind.dtypes import TensorSpec
 from tensorkind.errors import InputError, ModelError
 from tensorkind.files.jobs import CORES
@@ -18,6 +16,7 @@ from tensorkind.runtimes.feeds import Feeds, arrange, position_of
 from tensorkind.runtimes.process import DEFAULT_TIMEOUT, Worker
 from tensorkind.runtimes.protocol import Value
 from tensorkind.runtimes.registry import Choice, ModelLike, choose
+from tensorkind.runtimes.wire import as_column
 
 
 class Outputs(Mapping[str, Value]):
@@ -71,21 +70,16 @@ class Program:
         self._loaded_in = None
 
     def run_many(self, samples: Sequence[Mapping[str, Value]]) -> list[dict[str, Value]]:
-        columns = [_column([feeds.get(spec.name) for feeds in samples]) for spec in self.source.inputs]
+        columns = [as_column([feeds.get(spec.name) for feeds in samples]) for spec in self.source.inputs]
         results: list[list[Value]] = []
         while (done := len(results)) < len(samples):
             rest = [column[done:] for column in columns]
-            results += self.load().call(self.source.label, "run", self._key, rest, len(samples) - done)
+            count, replies = self.load().call(self.source.label, "run", self._key, rest, len(samples) - done)
+            results += ([column[row] for column in replies] for row in range(count))
         return [dict(zip(self.source.outputs, values, strict=True)) for values in results]
 
     def run(self, feeds: Mapping[str, Value]) -> dict[str, Value]:
         return self.run_many([feeds])[0]
-
-
-def _column(values: list[Value]) -> Value:
-    """One input's values for several samples: one array if they stack, which crosses to the worker far quicker."""
-    are_arrays = len(values) > 1 and all(isinstance(value, np.ndarray) and value.ndim for value in values)
-    return np.stack(values) if are_arrays and len({value.shape for value in values}) == 1 else values
 
 
 class Model:

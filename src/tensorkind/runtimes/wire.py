@@ -2,12 +2,19 @@
 
 import pickle
 import struct
+from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
 
 _LENGTH = struct.Struct("<Q")
 _LARGEST_INLINE_BUFFER = 1 << 15
+
+
+def as_column(values: Sequence[Any]) -> Any:
+    """One tensor's values for several samples: a single array if they stack, which crosses far quicker."""
+    are_arrays = len(values) > 1 and all(isinstance(value, np.ndarray) and value.ndim for value in values)
+    return np.stack(values) if are_arrays and len({value.shape for value in values}) == 1 else values
 
 
 def send(stream: BinaryIO, message: object) -> None:

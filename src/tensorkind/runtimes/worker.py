@@ -15,7 +15,7 @@ from typing import Any, cast
 from tensorkind.errors import Error
 from tensorkind.graphs.view import Source
 from tensorkind.runtimes.protocol import Options, RuntimeModule, Session, Value
-from tensorkind.runtimes.wire import receive, send
+from tensorkind.runtimes.wire import as_column, receive, send
 
 _GRACE_SECONDS = 5
 _REPLY_SECONDS = 0.25
@@ -35,14 +35,14 @@ class Requests:
         self._sessions[key] = self._runtime.load(source, options)
         return self._sessions[key].notes
 
-    def run(self, key: int, columns: Sequence[Sequence[Value]], count: int) -> list[list[Value]]:
+    def run(self, key: int, columns: Sequence[Sequence[Value]], count: int) -> tuple[int, list[Value]]:
         """Stops early if they are slow, so that the timeout is one for a sample rather than for them all."""
         results, deadline = [], time.monotonic() + _REPLY_SECONDS
         for row in range(count):
             results.append(self._sessions[key].run([column[row] for column in columns]))
             if time.monotonic() > deadline:
                 break
-        return results
+        return len(results), [as_column(values) for values in zip(*results, strict=True)]
 
     def unload(self, key: int) -> None:
         del self._sessions[key]
