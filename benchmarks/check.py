@@ -2,7 +2,7 @@
 
     python benchmarks/check.py CORPUS [small] [minilm] [dataset] [large] [faults]
 
-minilm and faults fetch Xenova/all-MiniLM-L6-v2 from huggingface.co; minilm needs Polygraphy. large writes 2.3 GB.
+minilm and faults fetch Xenova/all-MiniLM-L6-v2 from huggingface.co; minilm needs Polygraphy. large writes 2.4 GB.
 """
 
 import json
@@ -136,9 +136,9 @@ def large(models, scratch):
             helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10),
             scratch / f"{name}.onnx",
         )
-    print(f"2.3 GB, alone: {measure([*TENSORKIND, 'check', scratch / 'good.onnx'], repeats=1)}")
+    print(f"2.4 GB, alone: {measure([*TENSORKIND, 'check', scratch / 'good.onnx'], repeats=1)}")
     result = measure([*TENSORKIND, "check", scratch / "good.onnx", scratch / "bad.onnx"], repeats=1, status=1)
-    print(f"2.3 GB, with a fault: {result}; {result.output.splitlines()[0]}")
+    print(f"2.4 GB, with a fault: {result}; {result.output.splitlines()[0]}")
 
 
 if __name__ == "__main__":

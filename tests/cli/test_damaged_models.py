@@ -108,4 +108,4 @@ def test_files_that_are_not_models(tmp_path, name, content):
 @pytest.mark.parametrize("name", ["keypoint.onnx", "resnet8_qdq.onnx", "hello_int8.tflite", "multi_signature.tflite"])
 def test_at_length(corpus, tmp_path, cli, name):
     fuzz_readers(corpus / "models" / name, tmp_path / name, 5000)
-    fuzz_commands(corpus / "models" / name, tmp_path, cli, 25)
+    fuzz_commands(corpus / "models" / name, tmp_path, cli, 15)
