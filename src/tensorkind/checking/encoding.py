@@ -16,7 +16,7 @@ from tensorkind.numerics.quantize import dequantize, quantize
 from tensorkind.numerics.quantized import Quantized
 
 Array = NDArray[Any]
-_PASSES_VALUES = (Role.LAYOUT, Role.CONVERT)
+TRANSPARENT = (Role.LAYOUT, Role.CONVERT)  # these pass values on
 _LONGEST_PASSAGE = 16
 _LARGEST_SCALE = 1e37
 
@@ -108,10 +108,10 @@ def grid_of(graph: Graph, name: str, own: Encoding) -> Encoding:
 
     def earlier(tensor: str) -> list[str]:
         producer = graph.producers.get(tensor)
-        return list(producer.inputs[:1]) if producer and producer.role in _PASSES_VALUES else []
+        return list(producer.inputs[:1]) if producer and producer.role in TRANSPARENT else []
 
     def later(tensor: str) -> list[str]:
-        readers = (op for op in graph.consumers.get(tensor, []) if op.role in (*_PASSES_VALUES, Role.PAD))
+        readers = (op for op in graph.consumers.get(tensor, []) if op.role in (*TRANSPARENT, Role.PAD))
         return [written for op in readers if op.inputs[0] == tensor for written in op.outputs[:1]]
 
     grid = own

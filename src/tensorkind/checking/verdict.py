@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from tensorkind.checking.encoding import TRANSPARENT
 from tensorkind.checking.inner.matching import accumulated_db
 from tensorkind.checking.inner.search import Inspection
-from tensorkind.checking.inner.structure import TRANSPARENT
 from tensorkind.checking.links import Link
 from tensorkind.checking.results import Layer, OutputResult, Status, Verdict
 from tensorkind.checking.settings import Tolerance

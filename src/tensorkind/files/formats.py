@@ -45,6 +45,7 @@ SHARDED = Format("sharded safetensors", "sharded", (".safetensors.index.json",))
 DATA_SET = Format("ONNX test data set", "data_set", ())
 RAW = Format("raw", "raw", (".bin", ".raw", ".dat"), single=True)
 TEXT = Format("text", "text", (".csv", ".tsv", ".txt"), single=True)
+IMAGE = Format("image", "image", (".png", ".jpg", ".jpeg"), writes=False, single=True)
 FORMATS = (
     Format("NumPy", "npy", (".npy",), single=True),
     Format("NumPy archive", "npz", (".npz",)),
@@ -57,7 +58,7 @@ FORMATS = (
     Format("JSON", "ort_json", (".json", ".jsonc")),
     Format("ONNX model", "onnx_weights", (".onnx",), writes=False, model=True),
     Format("TFLite model", "tflite_weights", (".tflite",), writes=False, model=True),
-    Format("image", "image", (".png", ".jpg", ".jpeg"), writes=False, single=True),
+    IMAGE,
     Format("C header", "c_header", (".h", ".hpp"), reads=False),
 )
 _PICKLES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle")

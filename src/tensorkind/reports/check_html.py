@@ -5,7 +5,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from tensorkind.checking.results import Result
 from tensorkind.dtypes import format_shape
 from tensorkind.reports import check_charts, check_words
-from tensorkind.reports.text import printable
+from tensorkind.reports.text import counted, printable
 
 _MOST_PICTURED = 12
 
@@ -29,5 +29,6 @@ def check_html(result: Result) -> str:
         chart=check_charts.network_chart(result.layers),
         frame=check_charts,
         words=check_words,
+        counted=counted,
         format_shape=format_shape,
     )

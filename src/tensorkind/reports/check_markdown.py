@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from tensorkind.checking.results import Layer, Result
 from tensorkind.reports import check_words as words
-from tensorkind.reports.text import printable
+from tensorkind.reports.text import counted, printable
 
 _MOST_ROWS, _MOST_NOISY = 20, 5
 
@@ -64,7 +64,7 @@ def check_markdown(result: Result) -> str:
             or _layers("Operators that add the most noise", result.noisiest[:_MOST_NOISY])
         ),
         *_table("Outputs", ("", "Output", "SNR", "Max error", "Tolerance", "Remarks"), outputs),
-        *_table(f"Fed {words.counted(result.samples, 'sample')}, seed {result.seed}", ("Input", "Values"), inputs),
+        *_table(f"Fed {counted(result.samples, 'sample')}, seed {result.seed}", ("Input", "Values"), inputs),
         *(line for note in words.notes(result) for line in ("", _text(note))),
     ]
     return "\n".join(lines) + "\n"

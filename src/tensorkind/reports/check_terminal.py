@@ -10,7 +10,7 @@ from rich.text import Text
 from tensorkind.checking.recording import Recording
 from tensorkind.checking.results import InputSummary, Layer, Result, Status, Verdict
 from tensorkind.reports import check_words as words
-from tensorkind.reports.text import printable, shorten, table
+from tensorkind.reports.text import counted, printable, shorten, table
 
 _COLOURS = {Verdict.IDENTICAL: "green", Verdict.AGREE: "green", Verdict.CLOSE: "yellow", Verdict.DIFFER: "red"}
 _MARKS = {Status.FAULT: ("✗", "red"), Status.CLOSE: ("~", "yellow"), Status.UNJUDGED: ("?", "dim")}
@@ -30,20 +30,20 @@ def check_report(result: Result) -> list[RenderableType]:
         sides,
         *_operators(result),
         *_outputs(result),
-        *_inputs(result.inputs, f"Fed {words.counted(result.samples, 'sample')}, seed {result.seed}"),
+        *_inputs(result.inputs, f"Fed {counted(result.samples, 'sample')}, seed {result.seed}"),
         *(Text(printable(note), "dim") for note in words.notes(result)),
     ]
 
 
 def recording_report(recording: Recording) -> list[RenderableType]:
     held = "the output" if recording.outputs_alone else "inputs and outputs"
-    held += f", with {words.counted(recording.layers, 'inner tensor')}," if recording.layers else ""
+    held += f", with {counted(recording.layers, 'inner tensor')}," if recording.layers else ""
     outputs = table("", "")
     for spec in recording.outputs:
         outputs.add_row(shorten(spec.name), str(spec))
     return [
         Text(printable(f"Wrote {held} of {recording.model} to {recording.path}"), "bold"),
-        *_inputs(recording.inputs, f"Fed {words.counted(recording.samples, 'sample')}"),
+        *_inputs(recording.inputs, f"Fed {counted(recording.samples, 'sample')}"),
         *_section("Outputs", outputs),
     ]
 
@@ -142,9 +142,7 @@ def _operators(result: Result) -> Iterator[RenderableType]:
             if (said := list(filter(None, (*(cause.text for cause in fault.causes[:2]), words.grouping(fault)))))
         ]
         lesser = len(result.with_status(Status.CLOSE))
-        details += (
-            [Text(f"{words.counted(lesser, 'other operator')} somewhat beyond rounding", "dim")] if lesser else []
-        )
+        details += [Text(f"{counted(lesser, 'other operator')} somewhat beyond rounding", "dim")] if lesser else []
         yield from _section(
             "Faults and their neighbours", _layer_table(nearby), *details, *_more(len(faults) - len(shown))
         )

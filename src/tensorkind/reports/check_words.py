@@ -5,11 +5,7 @@ from collections.abc import Sequence
 
 from tensorkind.checking.results import InputSummary, Layer, OutputResult, Result, SideSummary, Status, Verdict
 from tensorkind.dtypes import format_shape
-from tensorkind.reports.text import printable, shorten
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+from tensorkind.reports.text import counted, printable, shorten
 
 
 def decibels(value: float | None) -> str:

@@ -6,8 +6,8 @@ from collections import Counter
 
 from tensorkind.files.convert import Conversion
 from tensorkind.files.formats import RAW
-from tensorkind.reports.file_words import DOCUMENT_VERSION, counted, name_text, size_text
-from tensorkind.reports.text import printable
+from tensorkind.reports.file_words import DOCUMENT_VERSION, name_text, size_text
+from tensorkind.reports.text import counted, printable
 
 
 def conversion_lines(result: Conversion) -> list[str]:

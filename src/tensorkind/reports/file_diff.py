@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from tensorkind.dtypes import format_shape
 from tensorkind.files.diff import FileDiff
 from tensorkind.files.pair_diff import TensorDiff
-from tensorkind.reports.file_words import DOCUMENT_VERSION, counted, name_text
-from tensorkind.reports.text import printable
+from tensorkind.reports.file_words import DOCUMENT_VERSION, name_text
+from tensorkind.reports.text import counted, printable
 
 _SHOWN = 20
 

@@ -13,9 +13,5 @@ def size_text(size: float) -> str:
     return f"{size:.3g} TB"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def name_text(name: str, width: int = 64) -> str:
     return shorten(name, width) if name else "(no name)"

@@ -17,8 +17,8 @@ from tensorkind.files.store import TensorFile
 from tensorkind.files.streaming import Progress
 from tensorkind.files.summary import Summary, summarize
 from tensorkind.files.tensors import Tensor
-from tensorkind.reports.file_words import DOCUMENT_VERSION, counted, name_text, size_text
-from tensorkind.reports.text import printable, shorten, table
+from tensorkind.reports.file_words import DOCUMENT_VERSION, name_text, size_text
+from tensorkind.reports.text import counted, printable, shorten, table
 
 # Up to here, reading the values takes no noticeable time.
 _SMALL_ELEMENTS = 1 << 24

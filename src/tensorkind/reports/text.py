@@ -25,6 +25,10 @@ def shorten(name: str, width: int = 48) -> str:
     return name if len(name) <= width else f"{name[: width // 2 - 1]}…{name[-(width - width // 2) :]}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def table(*headers: str) -> Table:
     """A borderless table that folds its cells on a narrow terminal. A header that starts with > aligns right."""
     from rich.table import Table

@@ -7,9 +7,9 @@ from functools import cache
 
 import numpy as np
 
-from tensorkind.checking.encoding import Array, Encoding
+from tensorkind.checking.encoding import TRANSPARENT, Array, Encoding
 from tensorkind.checking.inner.matching import HUGE, Seen, Structures, accumulated_db
-from tensorkind.checking.inner.structure import POINTWISE, PRODUCTS, TRANSPARENT, Span, Structure
+from tensorkind.checking.inner.structure import POINTWISE, PRODUCTS, Span, Structure
 from tensorkind.checking.links import End, Link, squeezed
 from tensorkind.checking.sides import Values
 from tensorkind.graphs.view import Operator, Role

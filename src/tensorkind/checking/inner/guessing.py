@@ -6,9 +6,10 @@ from itertools import product
 
 import numpy as np
 
+from tensorkind.checking.encoding import TRANSPARENT
 from tensorkind.checking.inner.groups import Group
 from tensorkind.checking.inner.matching import Order, Seen, Structures, accumulated_db, is_rearrangement, link_between
-from tensorkind.checking.inner.structure import LANDMARKS, POINTWISE, PRODUCTS, TRANSPARENT, Span
+from tensorkind.checking.inner.structure import LANDMARKS, POINTWISE, PRODUCTS, Span
 from tensorkind.checking.links import Link, are_comparable, layouts, reordered
 from tensorkind.graphs.view import Operator, Role
 from tensorkind.numerics.compare import compare

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorkind.checking.encoding import TRANSPARENT
 from tensorkind.checking.links import End
 from tensorkind.checking.sides import Values
 from tensorkind.graphs.view import Graph, Operator, Role
@@ -15,7 +16,6 @@ PRODUCTS = (Role.DOT, Role.DEPTHWISE)
 # Operators that every converter keeps, whatever it fuses or splits around them.
 LANDMARKS = (*PRODUCTS, Role.LOOKUP, Role.SOFTMAX)
 POINTWISE = (Role.ELEMENTWISE, Role.CURVE)
-TRANSPARENT = (Role.LAYOUT, Role.CONVERT)
 _KEEPS_VALUES = (*TRANSPARENT, Role.LOOKUP, Role.SELECT)
 _BLAME_ORDER = (PRODUCTS, LANDMARKS, (Role.OTHER, Role.DISCRETE), POINTWISE, (Role.SELECT, Role.PAD), (Role.LAYOUT,))
 

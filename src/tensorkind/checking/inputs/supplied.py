@@ -17,14 +17,12 @@ from tensorkind.checking.links import Link, Shape, channel_moves, reordered, squ
 from tensorkind.checking.settings import Data, Range
 from tensorkind.dtypes import Kind, Quantization, TensorSpec, dtype, format_shape
 from tensorkind.errors import FileError, InputError, suggest
+from tensorkind.files.formats import IMAGE, RAW, by_suffix
 from tensorkind.files.locate import locate
 from tensorkind.files.store import is_tensor_file, load
 from tensorkind.numerics.arrays import as_array
 from tensorkind.numerics.quantize import dequantize
 from tensorkind.numerics.quantized import Quantized
-
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg")
-_RAW_SUFFIXES = (".bin", ".raw")
 
 
 def split_value(value: Array | Quantized) -> tuple[Array, Quantization | None]:
@@ -38,7 +36,7 @@ def load_flat(path: Path, spec: TensorSpec) -> Array:
     try:
         (value,) = load(path, dtype=spec.dtype).values()
     except FileError:
-        if spec.quantization is None or path.suffix.lower() in _RAW_SUFFIXES:
+        if spec.quantization is None or by_suffix(path) is RAW:
             raise
         (value,) = load(path, dtype="float32").values()
     return split_value(value)[0]
@@ -89,7 +87,7 @@ class Supply:
             values, quantization = (
                 (load_flat(self.origin, slot.pair.reference), None) if is_flat else split_value(file[self.key])
             )
-            if self.origin.suffix.lower() in _IMAGE_SUFFIXES:
+            if file.format is IMAGE:
                 values, how = fit_picture(values, slot.pair, slot.link, slot.requested_range, self.label)
                 return Given(values[np.newaxis], None, 0, how)
         else:
@@ -206,7 +204,7 @@ def _samples_in(folder: Path) -> list[Path]:
         if is_tensor_file(entry)
         for path in (entry.is_dir() and _samples_in(entry)) or [entry]
     ]
-    pictures = [path for path in found if path.suffix.lower() in _IMAGE_SUFFIXES]
+    pictures = [path for path in found if by_suffix(path) is IMAGE]
     if not found:
         raise InputError(f"{folder} holds no tensor files or images.")
     return pictures or found  # label lists often lie beside images
