@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tensorkind.files.tflite_model import items, read_tflite_model, schema
+from tensorkind.models.tflite.parser import items, read_tflite_model, schema
 
 KINDS = (
     "bias dropped",

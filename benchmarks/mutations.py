@@ -19,7 +19,7 @@ import tensorkind as tk
 from tensorkind.checking.check import run_check
 from tensorkind.checking.links import End
 from tensorkind.checking.request import Request
-from tensorkind.graphs.view import Role
+from tensorkind.models.graph import Role
 
 FAMILIES = {
     "calibration": [

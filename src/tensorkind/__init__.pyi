@@ -6,8 +6,8 @@ from .dtypes import Quantization as Quantization
 from .dtypes import TensorSpec as TensorSpec
 from .dtypes import dtype as dtype
 from .errors import Error as Error
-from .files.convert import convert as convert
-from .files.diff import diff as diff
+from .files.convert.conversion import convert as convert
+from .files.diff.files import diff as diff
 from .files.store import TensorFile as TensorFile
 from .files.store import load as load
 from .files.store import save as save
@@ -33,7 +33,7 @@ from .numerics.threads import set_threads as set_threads
 from .numerics.vectors import as_lanes as as_lanes
 from .numerics.vectors import as_vectors as as_vectors
 from .numerics.vectors import format_value as format_value
-from .runtimes.custom_operators import CustomNode as CustomNode
-from .runtimes.custom_operators import custom_operator as custom_operator
+from .runtimes.litert.custom_operators import CustomNode as CustomNode
+from .runtimes.litert.custom_operators import custom_operator as custom_operator
 from .runtimes.model import Model as Model
 from .runtimes.model import open as open

@@ -11,12 +11,12 @@ from tensorkind.checking.request import Request
 from tensorkind.checking.results import Result
 from tensorkind.checking.settings import Data, Feeding, Range, Tolerance
 from tensorkind.errors import MismatchError
-from tensorkind.reports.check_json import check_document
-from tensorkind.reports.check_markdown import check_markdown
-from tensorkind.reports.check_terminal import check_report
+from tensorkind.reports.check.json import check_document
+from tensorkind.reports.check.markdown import check_markdown
+from tensorkind.reports.check.terminal import check_report
 from tensorkind.reports.text import render, to_json
-from tensorkind.runtimes.process import DEFAULT_TIMEOUT
 from tensorkind.runtimes.registry import ModelLike
+from tensorkind.runtimes.worker.process import DEFAULT_TIMEOUT
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,7 +33,7 @@ class Report(Result):
         return check_markdown(self)
 
     def to_html(self) -> str:
-        from tensorkind.reports.check_html import check_html  # Jinja2 and Pillow are slow to import
+        from tensorkind.reports.check.html import check_html  # Jinja2 and Pillow are slow to import
 
         return check_html(self)
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import tensorkind as tk
-from tensorkind.graphs.formats import read_graph
+from tensorkind.models.formats import read_graph
 from tensorkind.reports.model import model_report
 from tensorkind.reports.text import render
 

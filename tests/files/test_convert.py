@@ -14,7 +14,7 @@ import pytest
 import safetensors.numpy
 
 import tensorkind as tk
-from tensorkind.files import sharded
+from tensorkind.files.formats import sharded
 from tensorkind.numerics.quantized import BLOCK_SCHEMES
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorkind as tk
-from tensorkind.reports.files import listing, listing_document
+from tensorkind.reports.files.contents import listing, listing_document
 from tensorkind.reports.text import render, to_json
 
 X = np.random.default_rng(0).normal(size=(40, 64)).astype(np.float32)

@@ -11,8 +11,8 @@ from flatbuffers import flexbuffers
 from onnx import helper, numpy_helper
 
 import tensorkind as tk
-from tensorkind.graphs import tosa_file
-from tensorkind.graphs.formats import read_graph
+from tensorkind.models.formats import read_graph
+from tensorkind.models.tosa import parser as tosa_file
 
 
 def checked(*sides):

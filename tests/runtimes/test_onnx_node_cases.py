@@ -11,7 +11,7 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import tensorkind as tk
-from tensorkind.graphs.formats import read_graph
+from tensorkind.models.formats import read_graph
 from tensorkind.runtimes.model import Program
 
 NEWEST_IR = 14

@@ -15,7 +15,7 @@ from onnx import helper
 
 import tensorkind as tk
 from tensorkind.errors import ModelError
-from tensorkind.runtimes.pool3d import KERNELS
+from tensorkind.runtimes.litert.pool3d import KERNELS
 
 
 def pool_options(window, strides, padding, /, **changes):

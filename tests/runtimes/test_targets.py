@@ -9,8 +9,8 @@ from onnx import helper
 
 import tensorkind as tk
 from tensorkind.errors import InputError, ModelError
-from tensorkind.graphs.formats import read_graph
-from tensorkind.graphs.targets import TARGETS, WEB_IR_VERSION, WEB_OPSETS, view_for
+from tensorkind.models.formats import read_graph
+from tensorkind.models.targets import TARGETS, WEB_IR_VERSION, WEB_OPSETS, view_for
 from tensorkind.reports import targets
 from tensorkind.reports.text import render, to_json
 

@@ -8,9 +8,10 @@ import pytest
 
 import tensorkind as tk
 from tensorkind.errors import FileError
-from tensorkind.graphs import tosa_file, tosa_operators
-from tensorkind.graphs.formats import read_graph
-from tensorkind.graphs.view import Role
+from tensorkind.models.formats import read_graph
+from tensorkind.models.graph import Role
+from tensorkind.models.tosa import operators as tosa_operators
+from tensorkind.models.tosa import parser as tosa_file
 
 INT8, INT32, FP32 = 3, 5, 7
 

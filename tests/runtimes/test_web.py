@@ -20,8 +20,8 @@ from onnx import helper
 
 import tensorkind as tk
 from tensorkind.errors import InputError, ModelError
-from tensorkind.runtimes import web as web_runtime
 from tensorkind.runtimes.install import find_web_package
+from tensorkind.runtimes.web import session as web_runtime
 
 pytestmark = pytest.mark.usefixtures("web")
 

@@ -18,7 +18,9 @@ import tensorkind as tk
 def workers(parent=None):
     children = (parent or psutil.Process()).children(recursive=True)
     return [
-        child for child in children if child.status() != "zombie" and "tensorkind.runtimes.worker" in child.cmdline()
+        child
+        for child in children
+        if child.status() != "zombie" and "tensorkind.runtimes.worker.serve" in child.cmdline()
     ]
 
 

@@ -21,7 +21,7 @@ from tensorkind.checking.tally import Tally
 from tensorkind.checking.verdict import OutputJudge, missing_output, verdict_of
 from tensorkind.errors import InputError, ModelError, WorkerDiedError
 from tensorkind.files.jobs import CORES
-from tensorkind.graphs.view import Role
+from tensorkind.models.graph import Role
 from tensorkind.numerics.compare import compare
 from tensorkind.runtimes.registry import Choice
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tensorkind.dtypes import DType, Kind, Quantization, TensorSpec
 from tensorkind.errors import FileError, InputError
-from tensorkind.graphs.view import Graph, Role
+from tensorkind.models.graph import Graph, Role
 from tensorkind.numerics.cast import cast
 from tensorkind.numerics.quantize import dequantize, quantize
 from tensorkind.numerics.quantized import Quantized

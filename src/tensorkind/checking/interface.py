@@ -12,7 +12,7 @@ from tensorkind.checking.links import Axes, End, Link, are_comparable, channel_m
 from tensorkind.checking.sides import Values
 from tensorkind.dtypes import TensorSpec, format_shape
 from tensorkind.errors import InputError, suggest
-from tensorkind.graphs.view import Graph
+from tensorkind.models.graph import Graph
 from tensorkind.numerics.compare import compare
 
 _MOST_INPUT_PAIRINGS = 48

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkind.checking.encoding import Array, Encoding, grid_of
 from tensorkind.dtypes import Kind, dtype
-from tensorkind.graphs.view import Graph
+from tensorkind.models.graph import Graph
 
 Shape = tuple[int, ...]
 # The order in which the candidate holds the reference's axes; None if it is the same.

@@ -12,7 +12,7 @@ from tensorkind.checking.sides import Run, Sample, Side, Values
 from tensorkind.dtypes import TensorSpec, dtype
 from tensorkind.errors import FileError, InputError
 from tensorkind.files.store import TensorFile, is_tensor_file, load
-from tensorkind.graphs.view import Graph, Operator, Role, Source
+from tensorkind.models.graph import Graph, Operator, Role, Source
 
 METADATA_KEY = "tensorkind.recording"
 VERSION = 1

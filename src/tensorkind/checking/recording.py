@@ -20,15 +20,15 @@ from tensorkind.checking.settings import Feeding
 from tensorkind.checking.sides import REFERENCE, ModelSide, Sample, Values
 from tensorkind.dtypes import TensorSpec, dtype
 from tensorkind.errors import InputError
-from tensorkind.files import formats
 from tensorkind.files.atomic import refuse_overwrite
+from tensorkind.files.formats import table as formats
 from tensorkind.files.store import save
-from tensorkind.graphs.view import Graph
+from tensorkind.models.graph import Graph
 from tensorkind.numerics.compare import compare
 from tensorkind.numerics.quantized import Quantized
 from tensorkind.runtimes.model import open as open_model
-from tensorkind.runtimes.process import DEFAULT_TIMEOUT
 from tensorkind.runtimes.registry import ModelLike
+from tensorkind.runtimes.worker.process import DEFAULT_TIMEOUT
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tensorkind.checking.sides import CANDIDATE, REFERENCE, ModelSide, Values
 from tensorkind.dtypes import TensorSpec, dtype
 from tensorkind.files.atomic import atomic_folder, refuse_overwrite
 from tensorkind.files.store import save
-from tensorkind.graphs.view import Graph, Source
+from tensorkind.models.graph import Graph, Source
 from tensorkind.numerics.compare import compare
 
 _MOST_FAULTS = 8

@@ -13,8 +13,8 @@ from tensorkind.errors import InputError
 from tensorkind.files.locate import locate
 from tensorkind.files.store import is_tensor_file
 from tensorkind.runtimes.model import Model
-from tensorkind.runtimes.process import DEFAULT_TIMEOUT
 from tensorkind.runtimes.registry import Choice, ModelLike, choose
+from tensorkind.runtimes.worker.process import DEFAULT_TIMEOUT
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorkind.checking.encoding import Array, Encoding, refuse_impossible_scales
 from tensorkind.dtypes import TensorSpec
-from tensorkind.graphs.view import Graph, Role
+from tensorkind.models.graph import Graph, Role
 from tensorkind.runtimes.model import Model, Program
 from tensorkind.runtimes.protocol import Value
 

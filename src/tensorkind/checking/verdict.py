@@ -11,7 +11,7 @@ from tensorkind.checking.results import Layer, OutputResult, Status, Verdict
 from tensorkind.checking.settings import Tolerance
 from tensorkind.checking.sides import Side, Values
 from tensorkind.checking.tally import OutputTally, decibels
-from tensorkind.graphs.view import Graph, Role
+from tensorkind.models.graph import Graph, Role
 from tensorkind.numerics.explain import Cause, explain
 
 # The SNR that an output must reach, by the significant bits of the coarsest values in either model.

@@ -52,7 +52,7 @@ def command(
     from tensorkind.checking.request import Request
     from tensorkind.checking.settings import Tolerance
     from tensorkind.errors import InputError
-    from tensorkind.runtimes.process import DEFAULT_TIMEOUT
+    from tensorkind.runtimes.worker.process import DEFAULT_TIMEOUT
 
     if as_json and markdown:
         raise InputError("--json and --markdown both go to standard output; choose one.")
@@ -74,21 +74,21 @@ def command(
     if html:
         from tensorkind.checking.recording import files_read
         from tensorkind.files.atomic import atomic_file, refuse_overwrite
-        from tensorkind.reports.check_html import check_html
+        from tensorkind.reports.check.html import check_html
 
         refuse_overwrite(html, *files_read([side.graph for side in outcome.sides], request.feeding))
         with atomic_file(html) as file:
             file.write(check_html(result).encode())
     if as_json:
-        from tensorkind.reports.check_json import check_document
+        from tensorkind.reports.check.json import check_document
 
         show_json(check_document(result))
     elif markdown:
-        from tensorkind.reports.check_markdown import check_markdown
+        from tensorkind.reports.check.markdown import check_markdown
 
         write(check_markdown(result))
     else:
-        from tensorkind.reports.check_terminal import check_report
+        from tensorkind.reports.check.terminal import check_report
 
         show(*check_report(result))
     if repro:

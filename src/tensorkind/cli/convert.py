@@ -37,8 +37,8 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Change a tensor file's format, types or axis order."""
-    from tensorkind.files.convert import convert
-    from tensorkind.reports.conversion import conversion_document, conversion_lines
+    from tensorkind.files.convert.conversion import convert
+    from tensorkind.reports.files.conversion import conversion_document, conversion_lines
 
     with progress("Converting") as advance:
         result = convert(

@@ -40,7 +40,7 @@ def command(
     if target or not (is_tensor_file(file) or names or values):
         _inspect_model(file, target, signature, as_json)
         return
-    from tensorkind.reports.files import listing, listing_document
+    from tensorkind.reports.files.contents import listing, listing_document
 
     opened = load(file, dtype=dtype, shape=parse_sizes(shape))
     with progress("Reading") as advance:
@@ -53,8 +53,8 @@ def command(
 
 
 def _inspect_model(file: str, target: str | None, signature: str | None, as_json: bool) -> None:
-    from tensorkind.graphs.formats import read_graph
-    from tensorkind.graphs.targets import view_for
+    from tensorkind.models.formats import read_graph
+    from tensorkind.models.targets import view_for
     from tensorkind.reports import model, targets
     from tensorkind.runtimes.registry import choose
 

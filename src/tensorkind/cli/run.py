@@ -23,8 +23,8 @@ def command(
 ) -> None:
     """Record a model's inputs and outputs, for `check` or `diff`."""
     from tensorkind.checking.recording import record
-    from tensorkind.reports.check_terminal import recording_report
-    from tensorkind.runtimes.process import DEFAULT_TIMEOUT
+    from tensorkind.reports.check.terminal import recording_report
+    from tensorkind.runtimes.worker.process import DEFAULT_TIMEOUT
 
     feeding = options.feeding(inputs, dims, ranges, samples, seed)
     seconds = DEFAULT_TIMEOUT if timeout is None else timeout

@@ -15,7 +15,8 @@ from typing import Any
 from tensorkind.dtypes import DTypeLike, TensorSpec, format_shape
 from tensorkind.dtypes import dtype as find_dtype
 from tensorkind.errors import Error, FileError, InputError, suggest
-from tensorkind.files import formats, notes
+from tensorkind.files import notes
+from tensorkind.files.formats import table as formats
 from tensorkind.files.limits import blaming, checked_shape, subject
 from tensorkind.files.locate import locate
 from tensorkind.files.tensors import Contents, Hint, Tensor, Value

@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from tensorkind.dtypes import TensorSpec
-from tensorkind.graphs.view import Graph
+from tensorkind.models.graph import Graph
 from tensorkind.reports.text import printable, shorten, table
 
 

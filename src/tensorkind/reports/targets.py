@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from rich.console import RenderableType
 from rich.text import Text
 
-from tensorkind.graphs.targets import Feature, TargetView
+from tensorkind.models.targets import Feature, TargetView
 from tensorkind.reports.text import printable, shorten, table
 
 _LABELS = {

@@ -10,13 +10,13 @@ from typing import Self
 from tensorkind.dtypes import TensorSpec
 from tensorkind.errors import InputError, ModelError
 from tensorkind.files.jobs import CORES
-from tensorkind.graphs.formats import read_graph
-from tensorkind.graphs.view import Graph, Source
+from tensorkind.models.formats import read_graph
+from tensorkind.models.graph import Graph, Source
 from tensorkind.runtimes.feeds import Feeds, arrange, position_of
-from tensorkind.runtimes.process import DEFAULT_TIMEOUT, Worker
 from tensorkind.runtimes.protocol import Value
 from tensorkind.runtimes.registry import Choice, ModelLike, choose
-from tensorkind.runtimes.wire import as_column
+from tensorkind.runtimes.worker.process import DEFAULT_TIMEOUT, Worker
+from tensorkind.runtimes.worker.wire import as_column
 
 
 class Outputs(Mapping[str, Value]):

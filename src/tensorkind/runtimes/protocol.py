@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 from tensorkind.errors import InputError, suggest
-from tensorkind.graphs.view import Source
+from tensorkind.models.graph import Source
 
 # An array with one element per item; or a list or dict of values, for a sequence or a map; or None, if optional.
 Value: TypeAlias = Any

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tensorkind.errors import InputError, suggest
 from tensorkind.files.locate import locate
-from tensorkind.graphs.formats import model_format
-from tensorkind.runtimes.custom_operators import pack_registered
+from tensorkind.models.formats import model_format
+from tensorkind.runtimes.litert.custom_operators import pack_registered
 from tensorkind.runtimes.protocol import Options
 
 ModelLike = str | os.PathLike[str] | bytes | bytearray | memoryview

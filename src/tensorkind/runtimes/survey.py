@@ -5,8 +5,8 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from tensorkind.errors import Error
-from tensorkind.runtimes.process import Worker
 from tensorkind.runtimes.registry import RUNTIMES, Runtime
+from tensorkind.runtimes.worker.process import Worker
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from tensorkind.checking.inner.structure import POINTWISE, PRODUCTS
 from tensorkind.checking.results import Layer, Status
 from tensorkind.checking.settings import Tolerance
 from tensorkind.checking.tally import decibels
-from tensorkind.graphs.view import Role
+from tensorkind.models.graph import Role
 from tensorkind.numerics.explain import Cause, explain
 
 # An operator is plainly wrong if its error is this many times what rounding explains, and also large enough to matter.

@@ -12,7 +12,7 @@ from tensorkind.checking.inner.matching import HUGE, Seen, Structures, accumulat
 from tensorkind.checking.inner.structure import POINTWISE, PRODUCTS, Span, Structure
 from tensorkind.checking.links import End, Link, squeezed
 from tensorkind.checking.sides import Values
-from tensorkind.graphs.view import Operator, Role
+from tensorkind.models.graph import Operator, Role
 from tensorkind.numerics.stats import stats
 
 ROUNDING = 1 / math.sqrt(12)  # the RMS error of rounding to a step of 1

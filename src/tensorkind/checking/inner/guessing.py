@@ -11,7 +11,7 @@ from tensorkind.checking.inner.groups import Group
 from tensorkind.checking.inner.matching import Order, Seen, Structures, accumulated_db, is_rearrangement, link_between
 from tensorkind.checking.inner.structure import LANDMARKS, POINTWISE, PRODUCTS, Span
 from tensorkind.checking.links import Link, are_comparable, layouts, reordered
-from tensorkind.graphs.view import Operator, Role
+from tensorkind.models.graph import Operator, Role
 from tensorkind.numerics.compare import compare
 
 # What may lie between a paired tensor and the operators to be matched: as little as will do.

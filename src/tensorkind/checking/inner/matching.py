@@ -19,7 +19,7 @@ from tensorkind.checking.links import Axes, End, Link, Shape, layouts, reordered
 from tensorkind.checking.sides import Values
 from tensorkind.checking.tally import decibels
 from tensorkind.dtypes import Kind, dtype
-from tensorkind.graphs.view import Role
+from tensorkind.models.graph import Role
 from tensorkind.numerics.compare import compare
 from tensorkind.numerics.comparison import Comparison
 

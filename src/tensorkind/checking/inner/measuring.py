@@ -21,7 +21,7 @@ from tensorkind.checking.results import Evidence
 from tensorkind.checking.settings import Tolerance
 from tensorkind.checking.sides import CANDIDATE, REFERENCE, ModelSide, Sample, Side, Values, both
 from tensorkind.dtypes import TensorSpec
-from tensorkind.graphs.view import Role
+from tensorkind.models.graph import Role
 
 Names = tuple[str, str]
 _INT8_LEVELS = 127

@@ -12,7 +12,7 @@ from tensorkind.checking.inner.structure import PRODUCTS
 from tensorkind.checking.results import Evidence
 from tensorkind.checking.settings import Tolerance
 from tensorkind.checking.tally import decibels
-from tensorkind.graphs.view import Role
+from tensorkind.models.graph import Role
 from tensorkind.numerics.compare import compare
 
 # How many times its expected size an honest error may be. Kernels for wide floats differ in their order of summing and

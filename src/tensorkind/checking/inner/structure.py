@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tensorkind.checking.encoding import TRANSPARENT
 from tensorkind.checking.links import End
 from tensorkind.checking.sides import Values
-from tensorkind.graphs.view import Graph, Operator, Role
+from tensorkind.models.graph import Graph, Operator, Role
 
 PRODUCTS = (Role.DOT, Role.DEPTHWISE)
 # Operators that every converter keeps, whatever it fuses or splits around them.

@@ -17,7 +17,7 @@ from tensorkind.checking.settings import Feeding
 from tensorkind.checking.sides import CANDIDATE, REFERENCE, Sample
 from tensorkind.dtypes import dtype, format_shape
 from tensorkind.errors import InputError, suggest
-from tensorkind.graphs.view import Graph, Role
+from tensorkind.models.graph import Graph, Role
 
 USUAL_SAMPLES = 4
 # A model with few inputs needs more samples to show as much.

@@ -15,7 +15,7 @@ from tensorkind.checking.links import Link, Shape
 from tensorkind.checking.settings import Range
 from tensorkind.dtypes import Kind
 from tensorkind.errors import InputError
-from tensorkind.graphs.view import Graph, Role
+from tensorkind.models.graph import Graph, Role
 
 # Inner ranges are calibrated on real data, which noise overshoots. Successive samples use these shares of the range.
 _STRENGTHS = (0.5, 1.0, 0.25, 0.125)

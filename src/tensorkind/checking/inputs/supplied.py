@@ -17,7 +17,7 @@ from tensorkind.checking.links import Link, Shape, channel_moves, reordered, squ
 from tensorkind.checking.settings import Data, Range
 from tensorkind.dtypes import Kind, Quantization, TensorSpec, dtype, format_shape
 from tensorkind.errors import FileError, InputError, suggest
-from tensorkind.files.formats import IMAGE, RAW, by_suffix
+from tensorkind.files.formats.table import IMAGE, RAW, by_suffix
 from tensorkind.files.locate import locate
 from tensorkind.files.store import is_tensor_file, load
 from tensorkind.numerics.arrays import as_array

@@ -1,0 +1,96 @@
+"""safetensors: a length, a JSON header, and the tensors' bytes without gaps."""
+
+from __future__ import annotations
+
+import json
+import math
+import operator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tensorkind.dtypes import ECOSYSTEMS, SCALARS, DType, Kind
+from tensorkind.errors import InputError
+from tensorkind.files import notes
+from tensorkind.files.atomic import atomic_file
+from tensorkind.files.buffers import Buffer
+from tensorkind.files.formats.strict_json import parse_json
+from tensorkind.files.limits import check_bytes, check_header_size, checked_shape, subject
+from tensorkind.files.streaming import write_packed
+from tensorkind.files.tensors import Contents, Hint, Tensor
+from tensorkind.files.values import PackedValues
+
+METADATA = "__metadata__"
+_SPELLINGS = {name: entry.spelling for name, entry in ECOSYSTEMS["safetensors"].entries.items()}
+_TYPES = {spelling: SCALARS[name] for name, spelling in _SPELLINGS.items()}
+
+
+def read(path: Path, hint: Hint) -> Contents:
+    buffer = Buffer.of_path(path)
+    if buffer.data[:23] == b"version https://git-lfs":
+        raise InputError("it is a Git LFS pointer, not the tensors; run `git lfs pull`")
+    if buffer.data[8:9] != b"{":
+        raise InputError("it does not begin as a safetensors file does, with a length and a JSON header")
+    start = 8 + int.from_bytes(buffer.data[:8], "little")
+    check_header_size(start - 8)
+    buffer.require(start, "its header")
+    header = parse_json(buffer.data[8:start].decode(), "its header")
+    metadata = notes.checked_metadata(header.pop(METADATA, None) or {})
+    tensors, extents = [], []
+    layouts: dict[tuple[object, ...], tuple[DType, tuple[int, ...], int]] = {}  # few, however many tensors there are
+    for name, entry in header.items():
+        try:
+            key, (low, high) = (entry["dtype"], *entry["shape"]), entry["data_offsets"]
+            dtype, shape, size = layouts.get(key) or layouts.setdefault(key, _layout(name, entry))
+            low, high = operator.index(low), operator.index(high)
+        except (KeyError, TypeError):
+            raise InputError(f"{subject(name)} lacks a dtype, a shape or two data_offsets") from None
+        if high - low != size:
+            check_bytes(name, dtype, shape, high - low)
+        tensors.append(Tensor(name, dtype, shape, partial(PackedValues, dtype, shape, buffer, start + low)))
+        extents.append((low, high, name))
+    end = 0
+    for low, high, name in sorted(extents):
+        if low != end:
+            raise InputError(f"{subject(name)} {'overlaps another' if low < end else 'follows unclaimed bytes'}")
+        end = high
+    buffer.require(start + end, "its data")
+    if start + end != len(buffer):
+        raise InputError(f"it has {len(buffer) - start - end:,} bytes more than its header accounts for")
+    return Contents(tensors, metadata)
+
+
+def write(path: Path, contents: Contents) -> None:
+    stored = notes.encode(contents, _carry)
+    offsets, end = {}, 0
+    # With the widest elements first, every tensor is aligned without padding, which the format forbids.
+    for tensor in sorted(stored.tensors, key=lambda tensor: -tensor.dtype.bits):
+        offsets[tensor.name] = (end, end := end + tensor.nbytes)
+    header: dict[str, object] = {METADATA: dict(stored.metadata)} if stored.metadata else {}
+    for tensor in stored.tensors:
+        spelling = _SPELLINGS[tensor.dtype.name]
+        header[tensor.name] = {"dtype": spelling, "shape": tensor.shape, "data_offsets": offsets[tensor.name]}
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    check_header_size(len(text))
+    with atomic_file(path) as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        write_packed(file, [(tensor, 8 + len(text) + offsets[tensor.name][0]) for tensor in stored.tensors])
+
+
+def _layout(name: str, entry: dict[str, Any]) -> tuple[DType, tuple[int, ...], int]:
+    if entry["dtype"] not in _TYPES:
+        raise InputError(f"{subject(name)} has the unknown type {entry['dtype']!r:.40}")
+    dtype, shape = _TYPES[entry["dtype"]], checked_shape(entry["shape"], name)
+    return dtype, shape, dtype.nbytes(math.prod(shape))
+
+
+def _carry(tensor: Tensor) -> Tensor:
+    if tensor.dtype.kind is Kind.STRING:
+        raise InputError(f"{subject(tensor.name)} holds strings, which safetensors cannot; use .npz, .json or .pb")
+    if tensor.name in ("", METADATA):
+        tensor = replace(tensor, name="tensor")
+    while tensor.dtype.name not in _SPELLINGS or tensor.size * tensor.dtype.bits % 8:
+        tensor = notes.as_packed(tensor)
+    return tensor

@@ -1,0 +1,97 @@
+"""Which module reads and writes which file.
+
+A format's module has `read(path, hint) -> Contents`, `write(path, contents)`, or both. One that writes several
+files also has `outputs(path)`. Modules load on first use.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tensorkind.errors import FileError
+
+if TYPE_CHECKING:
+    from tensorkind.files.tensors import Contents, Hint
+
+
+@dataclass(frozen=True)
+class Format:
+    title: str
+    module: str
+    suffixes: tuple[str, ...]
+    reads: bool = True
+    writes: bool = True
+    single: bool = False  # holds one tensor
+    model: bool = False
+
+    def read(self, path: Path, hint: Hint) -> Contents:
+        contents: Contents = import_module(f"tensorkind.{self.module}").read(path, hint)
+        return contents
+
+    def write(self, path: Path, contents: Contents) -> None:
+        import_module(f"tensorkind.{self.module}").write(path, contents)
+
+    def outputs(self, path: Path) -> list[Path]:
+        """The files that writing to `path` would now replace."""
+        module = import_module(f"tensorkind.{self.module}")
+        return list(module.outputs(path)) if hasattr(module, "outputs") else [path]
+
+
+SHARDED = Format("sharded safetensors", "files.formats.sharded", (".safetensors.index.json",))
+DATA_SET = Format("ONNX test data set", "files.formats.data_set", ())
+RAW = Format("raw", "files.formats.raw", (".bin", ".raw", ".dat"), single=True)
+TEXT = Format("text", "files.text.delimited", (".csv", ".tsv", ".txt"), single=True)
+IMAGE = Format("image", "files.formats.image", (".png", ".jpg", ".jpeg"), writes=False, single=True)
+FORMATS = (
+    Format("NumPy", "files.formats.npy", (".npy",), single=True),
+    Format("NumPy archive", "files.formats.npz", (".npz",)),
+    Format("safetensors", "files.formats.safetensors", (".safetensors",)),
+    SHARDED,
+    Format("ONNX TensorProto", "files.formats.pb", (".pb",), single=True),
+    DATA_SET,
+    RAW,
+    TEXT,
+    Format("JSON", "files.formats.ort_json", (".json", ".jsonc")),
+    Format("ONNX model", "models.onnx.weights", (".onnx",), writes=False, model=True),
+    Format("TFLite model", "models.tflite.weights", (".tflite",), writes=False, model=True),
+    IMAGE,
+    Format("C header", "files.formats.c_header", (".h", ".hpp"), reads=False),
+)
+_PICKLES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle")
+
+
+def by_suffix(path: str | os.PathLike[str]) -> Format | None:
+    name = os.fspath(path).lower()
+    return next((known for known in FORMATS if name.endswith(known.suffixes)), None)
+
+
+def for_reading(path: Path) -> Format:
+    if path.is_dir():
+        return SHARDED if any(path.glob("*.safetensors*")) else DATA_SET
+    found = by_suffix(path)
+    if found and found.reads:
+        return found
+    if path.suffix.lower() in _PICKLES:
+        raise pickle_refusal(path)
+    expected = ", ".join(suffix for known in FORMATS if known.reads for suffix in known.suffixes)
+    raise FileError(f"Cannot read {path}: tensors are read from folders and from files that end in {expected}.")
+
+
+def for_writing(path: Path) -> Format:
+    found = by_suffix(path)
+    if found and found.writes:
+        return found
+    if not found and (path.is_dir() or not path.suffix):
+        return DATA_SET
+    expected = ", ".join(suffix for known in FORMATS if known.writes for suffix in known.suffixes)
+    raise FileError(f"Cannot write {path}: tensors are written to folders and to files that end in {expected}.")
+
+
+def pickle_refusal(path: Path) -> FileError:
+    return FileError(
+        f"Cannot read {path}: it holds a pickle, which can run code and is never loaded. Export it as .safetensors."
+    )

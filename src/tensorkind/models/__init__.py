@@ -1,0 +1,1 @@
+"""One view of a model's operators and tensors, and each format behind it."""

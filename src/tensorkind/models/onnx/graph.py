@@ -1,0 +1,332 @@
+"""ONNX behind the neutral graph view."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorkind.dtypes import ECOSYSTEMS, SCALARS, DType, ImageInfo, Quantization, TensorSpec, dtype
+from tensorkind.errors import DTypeError, FileError
+from tensorkind.files.formats.onnx_proto import make_tensor, schema, tensor_dtype
+from tensorkind.models.graph import Graph, Operator, Role, Source
+from tensorkind.models.onnx import operators as catalog
+from tensorkind.models.onnx.parser import OnnxModel, read_onnx_model, subgraphs_of, tensors_of
+
+_TYPE_CODES = {entry.code for entry in ECOSYSTEMS["onnx"].entries.values()}
+_CHANNELS: dict[str, Literal["gray", "rgb", "bgr"]] = {"gray8": "gray", "rgb8": "rgb", "bgr8": "bgr"}
+_PIXEL_RANGES = {
+    "nominalrange_16_235": (16.0, 235.0),
+    "normalized_0_1": (0.0, 1.0),
+    "normalized_1_1": (-1.0, 1.0),
+}
+
+
+@dataclass(eq=False, kw_only=True)
+class OnnxGraph(Graph):
+    model: OnnxModel
+    nodes: Sequence[schema.NodeProto]  # one for each operator
+    stored: Mapping[str, schema.TensorProto]
+
+    def constant(self, name: str) -> NDArray[Any]:
+        return self.model.values(self.stored[name])
+
+    def is_observable(self, name: str) -> bool:
+        if name in self.source.outputs:
+            return True
+        if self.producers[name].type in catalog.RAW_INTEGER_OUTPUTS or self._is_scaled_integer_product(name):
+            return False
+        # The float tensors between DequantizeLinear and QuantizeLinear do not exist once the group is fused.
+        readers = self.consumers.get(name, [])
+        if len(readers) == 1 and readers[0].type in ("Relu", "Clip"):
+            readers = self.consumers.get(readers[0].outputs[0], [])
+        quantized_next = bool(readers) and all(reader.type == "QuantizeLinear" for reader in readers)
+        return not quantized_next and not self._is_dequantized_activation(name)
+
+    def _is_dequantized_activation(self, name: str) -> bool:
+        producer = self.producers[name]
+        origin = self.producers.get(producer.inputs[0]) if producer.inputs else None
+        return producer.type == "DequantizeLinear" and (origin is None or origin.type == "QuantizeLinear")
+
+    def _is_scaled_integer_product(self, name: str) -> bool:
+        """The cast accumulator of a dynamically quantised operator, or the scale that it is about to get."""
+        producer = self.producers[name]
+        origins = (self.producers.get(operand) for operand in producer.inputs)
+        return producer.type in ("Cast", "Mul") and any(o and o.type in catalog.RAW_INTEGER_OUTPUTS for o in origins)
+
+    def tested_values(self, name: str) -> list[int]:
+        tests = (reader for reader in self.consumers.get(name, []) if reader.type == "Equal")
+        operands = (self.constant(other) for test in tests for other in test.inputs if other in self.stored)
+        return [int(values.item()) for values in operands if values.size == 1]
+
+    def _build(
+        self, operators: Sequence[Operator], inputs: Sequence[TensorSpec], outputs: Sequence[str], standalone: bool
+    ) -> Source:
+        original = self.model.proto
+        variant = schema.ModelProto(
+            ir_version=max(original.ir_version, 4),  # before 4, every initializer had to be an input
+            opset_import=original.opset_import,
+            functions=original.functions,
+        )
+        graph = variant.graph
+        graph.name = "variant"
+        inputs = [spec for spec in inputs if spec.required]
+        written = {name for operator in operators for name in operator.outputs}
+        renamed = {spec.name: f"{spec.name}__fed" for spec in inputs if spec.name in written}
+        graph.node.extend(self.nodes[operator.index] for operator in operators)
+        for node in graph.node:
+            _rename_reads(node, renamed)
+        declared = {info.name: info for info in (*original.graph.value_info, *original.graph.output)}
+        own_inputs = {info.name: info for info in original.graph.input}
+        for spec in inputs:
+            keeps_type = spec.name in own_inputs and (spec.container or not standalone)
+            graph.input.append(
+                own_inputs[spec.name] if keeps_type else _value_info(renamed.get(spec.name, spec.name), spec)
+            )
+        if standalone:
+            specs = [self.specs[name] for name in outputs if name in self.specs]
+            declared |= {spec.name: _value_info(spec.name, spec) for spec in specs if not spec.container}
+        graph.output.extend(declared.get(name, schema.ValueInfoProto(name=name)) for name in outputs)
+        read = {name for operator in operators for name in operator.inputs} | set(outputs)
+        graph.initializer.extend(tensor for tensor in original.graph.initializer if tensor.name in read)
+        graph.sparse_initializer.extend(t for t in original.graph.sparse_initializer if t.values.name in read)
+        if standalone:
+            for tensor in tensors_of(variant):
+                if tensor.data_location:
+                    tensor.CopyFrom(make_tensor(self.model.values(tensor), tensor.name))
+        binding = tuple(info.name for info in graph.input)
+        content = variant.SerializeToString()
+        return Source(self.label, "onnx", content, tuple(inputs), tuple(outputs), self.model.folder, binding)
+
+
+def read(content: Path | bytes, label: str, signature: str | None) -> OnnxGraph:
+    model = read_onnx_model(content, label)
+    proto = model.proto
+    nodes = _in_execution_order(list(proto.graph.node), label)
+    stored = {tensor.name: tensor for tensor in proto.graph.initializer}
+    stored |= {node.output[0]: tensor for node in nodes if (tensor := _constant_of(node)) is not None}
+    metadata = {entry.key: entry.value for entry in proto.metadata_props}
+    specs = {name: TensorSpec(tensor_dtype(tensor, label), tuple(tensor.dims), name) for name, tensor in stored.items()}
+    for info in (*proto.graph.value_info, *proto.graph.output, *proto.graph.input):
+        if spec := _spec(info, metadata, label):
+            specs[info.name] = spec
+    _add_quantization(specs, nodes, stored, model)
+
+    def described(info: schema.ValueInfoProto) -> TensorSpec:
+        # An output may leave its type to the runtime.
+        return specs.get(info.name) or TensorSpec(SCALARS["float32"], None, info.name, "type not declared")
+
+    # Before IR 4 an initializer had to be listed as an input; since then, listing it makes it an optional one.
+    defaults = stored.keys() | {sparse.values.name for sparse in proto.graph.sparse_initializer}
+    inputs = [described(info) for info in proto.graph.input if info.name not in defaults]
+    if proto.ir_version >= 4:
+        inputs += [replace(described(info), required=False) for info in proto.graph.input if info.name in defaults]
+    outputs = tuple(described(info) for info in proto.graph.output)
+    if not all(
+        isinstance(name, str) for name in (*specs, *(n for node in nodes for n in (node.op_type, *node.output)))
+    ):
+        raise FileError(f"{label}: the ONNX model is damaged: a name in it is not UTF-8 text.")
+    facts = {
+        "format": f"ONNX, IR {proto.ir_version}",
+        "opsets": ", ".join(f"{entry.domain or 'ai.onnx'} {entry.version}" for entry in proto.opset_import),
+        "producer": f"{proto.producer_name} {proto.producer_version}".strip(),
+    }
+    names = tuple(spec.name for spec in outputs)
+    return OnnxGraph(
+        source=Source(label, "onnx", content, tuple(inputs), names, binding=tuple(spec.name for spec in inputs)),
+        outputs=outputs,
+        operators=tuple(_operator(index, node) for index, node in enumerate(nodes)),
+        specs=specs,
+        constants=stored.keys(),
+        facts=facts | metadata,
+        data_files=model.data_files,
+        model=model,
+        nodes=nodes,
+        stored=stored,
+    )
+
+
+def _attribute(node: schema.NodeProto, name: str, default: int) -> int:
+    return next((attribute.i for attribute in node.attribute if attribute.name == name), default)
+
+
+def _constant_of(node: schema.NodeProto) -> schema.TensorProto | None:
+    if node.op_type != "Constant" or len(node.attribute) != 1 or not node.output:
+        return None
+    value = node.attribute[0]
+    numbers = {"value_float": value.f, "value_floats": value.floats, "value_int": value.i, "value_ints": value.ints}
+    if value.name in numbers:
+        return make_tensor(np.array(numbers[value.name], np.float32 if "float" in value.name else np.int64))
+    return value.t if value.name == "value" else None
+
+
+def _reads(node: schema.NodeProto) -> Iterator[str]:
+    """Its inputs, and what its bodies take from the enclosing graph."""
+    yield from filter(None, node.input)
+    for body in subgraphs_of(node):
+        local = {item.name for item in body.input} | {tensor.name for tensor in body.initializer}
+        local |= {name for inner in body.node for name in inner.output}
+        yield from (name for inner in body.node for name in _reads(inner) if name not in local)
+
+
+def _rename_reads(node: schema.NodeProto, renamed: Mapping[str, str]) -> None:
+    for position, name in enumerate(node.input):
+        if name in renamed:
+            node.input[position] = renamed[name]
+    for body in subgraphs_of(node):
+        shadowed = {item.name for item in body.input} & renamed.keys()
+        visible = {old: new for old, new in renamed.items() if old not in shadowed} if shadowed else renamed
+        for inner in body.node:
+            _rename_reads(inner, visible)
+
+
+def _in_execution_order(nodes: list[schema.NodeProto], label: str) -> list[schema.NodeProto]:
+    """The format asks for sorted nodes, but quantisers and graph editors append theirs."""
+    writer = {name: index for index, node in enumerate(nodes) for name in node.output}
+    needs = {index: [writer[name] for name in _reads(node) if name in writer] for index, node in enumerate(nodes)}
+    if all(earlier < index for index, needed in needs.items() for earlier in needed):
+        return nodes
+    try:
+        return [nodes[index] for index in TopologicalSorter(needs).static_order()]
+    except CycleError:
+        raise FileError(f"{label}: the ONNX model is damaged: its operators form a cycle.") from None
+
+
+def _operator(index: int, node: schema.NodeProto) -> Operator:
+    role = catalog.ROLES.get(node.op_type, Role.OTHER)
+    if role is Role.DOT and _attribute(node, "group", 1) > 1:
+        role = Role.DEPTHWISE
+    packs_weights = node.op_type in ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized")
+    return Operator(
+        index,
+        node.op_type,
+        str(node.name),
+        role,
+        tuple(_reads(node)),
+        tuple(filter(None, node.output)),
+        quantizes_at_run_time=node.op_type in catalog.QUANTIZE_AT_RUN_TIME
+        or _attribute(node, "accuracy_level", 0) == 4,
+        weight_bits=_attribute(node, "bits", 4) if packs_weights else None,
+        lookup_axis=_attribute(node, "axis", 0) if role is Role.LOOKUP else 0,
+        body_types=frozenset(dtype(code, "onnx") for code in _body_type_codes(node) & _TYPE_CODES),
+    )
+
+
+def _body_type_codes(node: schema.NodeProto) -> set[int]:
+    codes = set()
+    for body in subgraphs_of(node):
+        codes |= {tensor.data_type for tensor in body.initializer}
+        codes |= {info.type.tensor_type.elem_type for info in body.output}
+        for inner in body.node:
+            codes |= _body_type_codes(inner)
+            if "Quantize" in inner.op_type:
+                codes.add(schema.TensorProto.UINT8)
+    return codes
+
+
+def _spec(info: schema.ValueInfoProto, metadata: Mapping[str, str], label: str) -> TensorSpec | None:
+    declared, required = info.type, True
+    if declared.HasField("optional_type"):
+        declared, required = declared.optional_type.elem_type, False
+    try:
+        element, container = _element_type(declared)
+    except DTypeError as error:
+        raise FileError(f"{label}: {info.name!r}: {error}") from None
+    if element is None:
+        return None
+    shape = None
+    if not container and declared.tensor_type.HasField("shape"):
+        dims = declared.tensor_type.shape.dim
+        shape = tuple(
+            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in dims
+        )
+    image = None
+    if declared.denotation == "IMAGE":
+        folded = {str(key).lower(): str(value).lower() for key, value in metadata.items()}
+        channels = _CHANNELS.get(folded.get("image.bitmappixelformat", ""))
+        black, white = _PIXEL_RANGES.get(folded.get("image.nominalpixelrange", ""), (0.0, 255.0))
+        image = ImageInfo(channels, (black,), (white,))
+    return TensorSpec(element, shape, info.name, str(info.doc_string), None, required, image, container)
+
+
+def _element_type(declared: schema.TypeProto) -> tuple[DType | None, str | None]:
+    """The innermost element type, and the container's description if there is one."""
+    kind = declared.WhichOneof("value")
+    if kind == "tensor_type" and declared.tensor_type.elem_type:
+        return dtype(declared.tensor_type.elem_type, "onnx"), None
+    if kind == "sequence_type":
+        element, inner = _element_type(declared.sequence_type.elem_type)
+        return element, f"sequence<{inner or element}>"
+    if kind == "map_type":
+        element, inner = _element_type(declared.map_type.value_type)
+        return element, f"map<{dtype(declared.map_type.key_type, 'onnx')},{inner or element}>"
+    return None, None
+
+
+def _value_info(name: str, spec: TensorSpec) -> schema.ValueInfoProto:
+    info = schema.ValueInfoProto(name=name)
+    code = spec.dtype.code("onnx")
+    assert isinstance(code, int)
+    info.type.tensor_type.elem_type = code
+    if spec.shape is not None:
+        info.type.tensor_type.shape.SetInParent()
+        for size in spec.shape:
+            info.type.tensor_type.shape.dim.add(dim_value=size if isinstance(size, int) else None)
+    return info
+
+
+def _add_quantization(
+    specs: dict[str, TensorSpec],
+    nodes: Sequence[schema.NodeProto],
+    stored: Mapping[str, schema.TensorProto],
+    model: OnnxModel,
+) -> None:
+    """ONNX keeps scales on operators. A tensor means what its readers take it to, else what its writer meant."""
+
+    def record(name: str, node: schema.NodeProto, scale_position: int) -> None:
+        scale_name, zero_name = [*node.input[scale_position : scale_position + 2], "", ""][:2]
+        if scale_name not in stored or (zero_name and zero_name not in stored):
+            return
+        scale = model.values(stored[scale_name])
+        zero = model.values(stored[zero_name]) if zero_name else np.zeros((), np.uint8)
+        known = specs.get(name)
+        element = (
+            known.dtype
+            if known
+            else dtype(_attribute(node, "output_dtype", 0) or dtype(zero.dtype).code("onnx"), "onnx")
+        )
+        if scale.size == 1 and zero.size == 1:
+            quantization = Quantization(float(scale.item()), int(zero.item()))
+        else:
+            axis = _attribute(node, "axis", 0 if node.op_type == "QLinearConv" else 1)
+            block = _attribute(node, "block_size", 0) or None
+            quantization = Quantization(scale, zero if zero_name and element.is_integer else 0, axis, block)
+        specs[name] = replace(known or TensorSpec(element, name=name), quantization=quantization)
+
+    def spread_back(name: str) -> None:
+        """A quantised table is looked up first and dequantised after."""
+        found = specs.get(name)
+        while found and found.quantization and found.quantization.axis is None and name in passed_from:
+            name = passed_from[name]
+            specs[name] = replace(specs.get(name, TensorSpec(found.dtype, name=name)), quantization=found.quantization)
+
+    passed_from: dict[str, str] = {}
+    for node in nodes:
+        if not (node.input and node.output):
+            continue
+        for position in catalog.QUANTIZED_INPUTS.get(node.op_type, ()):
+            if position < len(node.input):
+                record(node.input[position], node, position + 1)
+                spread_back(node.input[position])
+        origin = specs.get(node.input[0])
+        if node.op_type in catalog.OUTPUT_SCALE:
+            record(node.output[0], node, catalog.OUTPUT_SCALE[node.op_type])
+        elif node.op_type in catalog.KEEP_QUANTIZATION:
+            if origin and origin.quantization and origin.quantization.axis is None:
+                result = specs.get(node.output[0], TensorSpec(origin.dtype, name=node.output[0]))
+                specs[node.output[0]] = replace(result, quantization=origin.quantization)
+            else:
+                passed_from[node.output[0]] = node.input[0]

@@ -1,0 +1,42 @@
+"""What ONNX operators do, and where they keep their quantisation parameters."""
+
+from tensorkind.models.graph import Role, role_table
+
+ROLES = role_table(
+    {
+        Role.DOT: """Conv ConvTranspose ConvInteger QLinearConv FusedConv NhwcConv DeformConv Gemm QGemm FusedGemm
+            MatMul MatMulInteger QLinearMatMul FusedMatMul MatMulIntegerToFloat DynamicQuantizeMatMul MatMulNBits
+            MatMulBnb4 Einsum LSTM GRU RNN DynamicQuantizeLSTM Attention QAttention MultiHeadAttention
+            GroupQueryAttention""",
+        Role.LOOKUP: "Gather GatherElements GatherBlockQuantized",
+        Role.SOFTMAX: "Softmax QLinearSoftmax",
+        Role.ELEMENTWISE: """Add Sub Mul Div Sum Min Max Pow Neg Abs Sqrt Reciprocal Exp Relu LeakyRelu PRelu Clip
+            HardSigmoid HardSwish Softsign BatchNormalization QLinearAdd QLinearMul QLinearLeakyRelu""",
+        Role.CURVE: """Sigmoid QLinearSigmoid Tanh Erf Log Sin Cos Elu Selu Celu Gelu FastGelu BiasGelu QuickGelu Swish
+            Mish Softplus""",
+        Role.DISCRETE: """ArgMax ArgMin TopK NonMaxSuppression NonZero Unique Compress Hardmax Equal Greater
+            GreaterOrEqual Less LessOrEqual Floor Ceil Round Sign Mod ThresholdedRelu If Loop TreeEnsemble
+            TreeEnsembleClassifier TreeEnsembleRegressor LinearClassifier SVMClassifier""",
+        Role.RANDOM: "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Multinomial Bernoulli",
+        Role.PAD: "Pad",
+        Role.SELECT: "Slice Split Concat Tile Expand Where",
+        Role.LAYOUT: "Reshape Transpose Squeeze Unsqueeze Flatten Identity Dropout",
+        Role.CONVERT: "Cast CastLike QuantizeLinear DequantizeLinear DynamicQuantizeLinear",
+        Role.SHAPE: "Shape Size",
+    }
+)
+
+QUANTIZE_AT_RUN_TIME = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
+# Their outputs mean nothing without a scale that is known only at run time.
+RAW_INTEGER_OUTPUTS = {"DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"}
+# Stored values pass through these unchanged, so their quantisation does too.
+KEEP_QUANTIZATION = {name for name, role in ROLES.items() if role is Role.LAYOUT} | {"MaxPool", "Gather", "Slice"}
+
+_BINARY = ("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul", "QGemm")
+_UNARY = ("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax", "QLinearAveragePool", "QLinearGlobalAveragePool")
+# The position of the output's scale. Its zero point comes next.
+OUTPUT_SCALE = (
+    dict.fromkeys(_BINARY, 6) | dict.fromkeys(_UNARY, 3) | {"QGemm": 7, "QuantizeLinear": 1, "QLinearConcat": 0}
+)
+# The positions of inputs that are followed by their scale and zero point.
+QUANTIZED_INPUTS = dict.fromkeys(_BINARY, (0, 3)) | dict.fromkeys((*_UNARY, "DequantizeLinear"), (0,))

@@ -1,0 +1,226 @@
+"""TFLite behind the neutral graph view."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from tensorkind.dtypes import DType, TensorSpec
+from tensorkind.errors import FileError, InputError, suggest
+from tensorkind.models.graph import Graph, Operator, Role, Source, role_table
+from tensorkind.models.tflite.metadata import image_inputs
+from tensorkind.models.tflite.parser import TfliteModel, decoding, items, read_tflite_model, schema, text
+
+_BUILTIN_NAMES: dict[int, str] = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+_ROLES = role_table(
+    {
+        Role.DOT: """CONV_2D CONV_3D TRANSPOSE_CONV CONV_3D_TRANSPOSE FULLY_CONNECTED BATCH_MATMUL LSTM RNN SVDF
+            UNIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_LSTM UNIDIRECTIONAL_SEQUENCE_RNN
+            BIDIRECTIONAL_SEQUENCE_RNN STABLEHLO_CONVOLUTION STABLEHLO_DOT_GENERAL""",
+        Role.DEPTHWISE: "DEPTHWISE_CONV_2D",
+        Role.LOOKUP: "GATHER EMBEDDING_LOOKUP",
+        Role.SOFTMAX: "SOFTMAX",
+        Role.ELEMENTWISE: """ADD ADD_N SUB MUL DIV MINIMUM MAXIMUM POW NEG ABS SQUARE SQUARED_DIFFERENCE SQRT RSQRT EXP
+            RELU RELU6 RELU_N1_TO_1 RELU_0_TO_1 LEAKY_RELU PRELU HARD_SWISH""",
+        Role.CURVE: "LOGISTIC TANH ELU GELU LOG SIN COS",
+        Role.DISCRETE: """ARG_MAX ARG_MIN TOPK_V2 NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 WHERE UNIQUE EQUAL
+            NOT_EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL FLOOR CEIL ROUND SIGN FLOOR_DIV FLOOR_MOD BUCKETIZE
+            FAKE_QUANT IF WHILE STABLEHLO_SORT TFLite_Detection_PostProcess""",
+        Role.RANDOM: "RANDOM_STANDARD_NORMAL RANDOM_UNIFORM MULTINOMIAL",
+        Role.PAD: "PAD PADV2 MIRROR_PAD",
+        Role.SELECT: "SLICE STRIDED_SLICE SPLIT SPLIT_V CONCATENATION PACK UNPACK TILE BROADCAST_TO SELECT SELECT_V2",
+        Role.LAYOUT: "RESHAPE TRANSPOSE SQUEEZE EXPAND_DIMS",
+        Role.CONVERT: "CAST QUANTIZE DEQUANTIZE DENSIFY",
+        Role.SHAPE: "SHAPE RANK ZEROS_LIKE",
+    }
+)
+
+
+class Binding(NamedTuple):
+    """Tensor indices within one subgraph."""
+
+    subgraph: int
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    output_types: tuple[DType, ...]
+    has_state: bool  # variables that outlive a run
+    custom_operators: tuple[str, ...]
+
+
+@dataclass(eq=False, kw_only=True)
+class TfliteGraph(Graph):
+    model: TfliteModel
+    indices: Mapping[str, int]
+
+    @property
+    def subgraph(self) -> Any:
+        return self.model.tree.subgraphs[self.source.binding.subgraph]
+
+    def constant(self, name: str) -> NDArray[Any]:
+        return self.model.values(self.subgraph.tensors[self.indices[name]])
+
+    def is_observable(self, name: str) -> bool:
+        return name in self.specs
+
+    def _build(
+        self, operators: Sequence[Operator], inputs: Sequence[TensorSpec], outputs: Sequence[str], standalone: bool
+    ) -> Source:
+        tree, subgraph = copy.copy(self.model.tree), copy.copy(self.subgraph)
+        tensors: list[Any] = []
+        numbers: dict[int, int] = {}
+
+        def keep(index: int) -> int:
+            if index >= 0 and index not in numbers:
+                numbers[index] = len(tensors)
+                tensor = copy.copy(self.subgraph.tensors[index])
+                tensors.append(tensor)
+                if tensor.quantization and isinstance(tensor.quantization.details, schema.BlockwiseQuantizationT):
+                    tensor.quantization = copy.deepcopy(tensor.quantization)
+                    details = tensor.quantization.details
+                    details.scales, details.zeroPoints = keep(details.scales), keep(details.zeroPoints)
+            return numbers.get(index, index)
+
+        fed = {}
+        written = {name for operator in operators for name in operator.outputs}
+        for spec in inputs:
+            tensor = copy.copy(self.subgraph.tensors[self.indices[spec.name]])
+            tensor.name, tensor.buffer = (f"{spec.name}__fed" if spec.name in written else spec.name), 0
+            if spec.static_shape is not None:
+                tensor.shape, tensor.shapeSignature = list(spec.static_shape), None
+            fed[self.indices[spec.name]] = len(tensors)
+            tensors.append(tensor)
+        with decoding(self.label):
+            subgraph.operators = [copy.copy(self.subgraph.operators[operator.index]) for operator in operators]
+            for node in subgraph.operators:
+                node.inputs = [fed[index] if index in fed else keep(index) for index in items(node.inputs)]
+                node.outputs = [keep(index) for index in items(node.outputs)]
+                node.intermediates = (
+                    node.intermediates if node.intermediates is None else list(map(keep, node.intermediates))
+                )
+            wanted = [(name, self.indices[name]) for name in outputs]
+            subgraph.outputs = [fed[i] if i in fed and name not in written else keep(i) for name, i in wanted]
+        subgraph.inputs, subgraph.tensors = list(fed.values()), tensors
+
+        place = self.source.binding.subgraph
+        # Other subgraphs keep their numbers, since control-flow operators call them by number.
+        tree.subgraphs = [subgraph if index == place else other for index, other in enumerate(tree.subgraphs)]
+        tree.signatureDefs = tree.metadata = tree.metadataBuffer = None
+        if standalone and not any(map(_called_subgraphs, subgraph.operators)):
+            tree.subgraphs, place = [subgraph], 0
+        used = {tensor.buffer for kept in tree.subgraphs for tensor in items(kept.tensors)}
+        tree.buffers = [stored if index in used else schema.BufferT() for index, stored in enumerate(tree.buffers)]
+        types = tuple(self.specs[name].dtype for name in outputs)
+        binding = self.source.binding._replace(
+            subgraph=place, inputs=tuple(fed.values()), outputs=tuple(subgraph.outputs), output_types=types
+        )
+        return Source(self.label, "tflite", self.model.serialize(tree), tuple(inputs), tuple(outputs), binding=binding)
+
+
+def _called_subgraphs(node: Any) -> list[int]:
+    options = (vars(option) for option in (node.builtinOptions, node.builtinOptions2) if option is not None)
+    called = (value for fields in options for field, value in fields.items() if "subgraph" in field.lower())
+    return [index for value in called for index in ([value] if isinstance(value, int) else items(value))]
+
+
+def _body_types(model: TfliteModel, node: Any) -> frozenset[DType]:
+    bodies = [model.tree.subgraphs[index] for index in _called_subgraphs(node)]
+    specs = (model.spec(body, index, "") for body in bodies for index in range(len(items(body.tensors))))
+    return frozenset(spec.dtype for spec in specs if spec)
+
+
+def read(content: Path | bytes, label: str, signature: str | None) -> TfliteGraph:
+    model = read_tflite_model(content, label)
+    with decoding(label):
+        return _graph(model, content, signature)
+
+
+def _graph(model: TfliteModel, content: Path | bytes, signature: str | None) -> TfliteGraph:
+    tree, label = model.tree, model.label
+    entries = {text(entry.signatureKey): entry for entry in items(tree.signatureDefs)}
+    if entries and signature is not None and signature not in entries:
+        raise InputError(
+            f"{label} has no signature {signature!r}; it has {list(entries)}.{suggest(signature, entries)}"
+        )
+    signature = (signature or next(iter(entries))) if entries else None
+    entry = entries.get(signature or "")
+    place = entry.subgraphIndex if entry else 0
+    subgraph = tree.subgraphs[place]
+    names = model.names(subgraph)
+    specs = {name: spec for index, name in enumerate(names) if (spec := model.spec(subgraph, index, name))}
+    for position, image in image_inputs(model, place).items():
+        name = names[subgraph.inputs[position]]
+        specs[name] = replace(specs[name], image=image)
+
+    def interface(listed: Any, mapped: Any) -> tuple[int, ...]:
+        """In the signature's order, which need not be the subgraph's."""
+        return tuple(dict.fromkeys([item.tensorIndex for item in items(mapped)] + items(listed)))
+
+    inputs, outputs = (
+        interface(subgraph.inputs, entry and entry.inputs),
+        interface(subgraph.outputs, entry and entry.outputs),
+    )
+    if not outputs or any(index < 0 or names[index] not in specs for index in (*inputs, *outputs)):
+        raise FileError(f"{label}: the TFLite model has no outputs, or an input or output that is not a plain tensor.")
+    dense = ((name, tensor) for name, tensor in zip(names, subgraph.tensors, strict=True) if tensor.sparsity is None)
+    constants = {name for name, tensor in dense if name in specs and model.is_constant(tensor)}
+    constants -= {names[index] for index in inputs}
+    types = [operator_type(code) for code in items(tree.operatorCodes)]
+    nodes = items(subgraph.operators)
+    operators = tuple(
+        replace(_operator(index, node, types[node.opcodeIndex], names, specs), body_types=_body_types(model, node))
+        for index, node in enumerate(nodes)
+    )
+    # Converters leave the shape of a custom operator's output empty, which is not the same as a scalar.
+    custom = {name for code, name in zip(items(tree.operatorCodes), types, strict=True) if code.customCode}
+    for name in (name for operator in operators if operator.type in custom for name in operator.outputs):
+        if name in specs and not specs[name].shape:
+            specs[name] = replace(specs[name], shape=None)
+    used = {types[node.opcodeIndex] for each in tree.subgraphs for node in items(each.operators)}
+    has_state = "VAR_HANDLE" in used or any(t.isVariable for each in tree.subgraphs for t in items(each.tensors))
+    mapped = [*items(entry.inputs), *items(entry.outputs)] if entry else []
+    input_specs, output_specs = (tuple(specs[names[index]] for index in side) for side in (inputs, outputs))
+    output_types = tuple(spec.dtype for spec in output_specs)
+    binding = Binding(place, inputs, outputs, output_types, has_state, tuple(sorted(custom & used)))
+    return TfliteGraph(
+        source=Source(
+            label, "tflite", content, input_specs, tuple(spec.name for spec in output_specs), binding=binding
+        ),
+        outputs=output_specs,
+        operators=operators,
+        specs=specs,
+        constants=constants,
+        facts={"format": f"TFLite, schema {tree.version}", "producer": text(tree.description)},
+        public_names={names[item.tensorIndex]: text(item.name) for item in mapped},
+        signatures=tuple(entries),
+        signature=signature,
+        model=model,
+        indices={name: index for index, name in enumerate(names)},
+    )
+
+
+def operator_type(code: Any) -> str:
+    number = max(code.builtinCode, code.deprecatedBuiltinCode)
+    if number == schema.BuiltinOperator.CUSTOM:
+        return text(code.customCode)
+    return _BUILTIN_NAMES.get(number, f"BUILTIN_{number}")
+
+
+def _operator(index: int, node: Any, kind: str, names: Sequence[str], specs: Mapping[str, TensorSpec]) -> Operator:
+    inputs, outputs = (tuple(names[i] for i in items(side) if i >= 0) for side in (node.inputs, node.outputs))
+    role = _ROLES.get(kind, Role.OTHER)
+    types = [specs[name].dtype for name in inputs if name in specs]
+    # "Hybrid" kernels take float activations and integer weights.
+    hybrid = role in (Role.DOT, Role.DEPTHWISE) and any(t.is_float for t in types) and any(t.bits <= 8 for t in types)
+    return Operator(
+        index,
+        kind,
+        f"#{index}",
+        role,
+        inputs[::-1] if kind == "EMBEDDING_LOOKUP" else inputs,
+        outputs,
+        quantizes_at_run_time=hybrid,
+        lookup_axis=node.builtinOptions.axis if kind == "GATHER" and node.builtinOptions else 0,
+    )

@@ -1,0 +1,35 @@
+"""The constant tensors of a TFLite model, with their quantisation."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tensorkind.dtypes import DType
+from tensorkind.files.limits import checked_shape
+from tensorkind.files.tensors import Contents, Hint, Scaling, Tensor
+from tensorkind.files.values import ArrayValues, Values
+from tensorkind.models.tflite.parser import TfliteModel, decoding, items, read_tflite_model
+
+
+def read(path: Path, hint: Hint) -> Contents:
+    model = read_tflite_model(path)
+    tensors: dict[str, Tensor] = {}
+    with decoding(model.label):
+        for number, subgraph in enumerate(model.tree.subgraphs):
+            for index, (name, stored) in enumerate(zip(model.names(subgraph), items(subgraph.tensors), strict=True)):
+                spec = model.spec(subgraph, index, name) if model.is_constant(stored) else None
+                if spec is None:
+                    continue
+                name = f"{name}@{number}" if name in tensors else name
+                shape = checked_shape(items(stored.shape), name)
+                scaling = Scaling.of(spec.quantization) if spec.quantization else None
+                if scaling:
+                    scaling.check(name, shape)
+                tensors[name] = Tensor(name, spec.dtype, shape, partial(_open, model, stored, spec.dtype), "", scaling)
+    return Contents(list(tensors.values()))
+
+
+def _open(model: TfliteModel, stored: Any, dtype: DType) -> Values:
+    return ArrayValues(dtype, model.values(stored))

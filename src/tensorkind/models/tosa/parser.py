@@ -1,0 +1,180 @@
+"""Reads and writes TOSA flatbuffers. A table is a dict of the fields that it holds."""
+
+import struct
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import flatbuffers
+import numpy as np
+
+from tensorkind.errors import FileError
+from tensorkind.models.tosa.operators import ATTRIBUTES, NAMES
+
+Table = dict[str, Any]
+
+IDENTIFIER = b"TOSA"
+# Each field is NAME:KIND, in slot order. A kind is a struct letter, text, bytes, ints, a table, or [one of those].
+_TABLES = {
+    "Preamble": "version:Version",
+    "Graph": "version:Version regions:[Region] writer:Release compatibility:Compatibility",
+    "Version": "major:i minor:i patch:i draft:?",
+    "Release": "major:i minor:i micro:i modifier:text",
+    "Compatibility": "min_reader:Release features:Q",
+    "Region": "name:text blocks:[Block]",
+    "Block": "name:text operators:[Operator] tensors:[Tensor] inputs:[text] outputs:[text] shapes:[Shape]",
+    "Operator": "op:I attribute_type:B attribute:Attribute inputs:[text] outputs:[text] location:Location",
+    "Location": "text:text",
+    "Tensor": """name:text shape:ints type:I data:bytes variable:? is_unranked:? variable_name:text offset:Q size:Q
+        scale_type:I scale_data:bytes block_shape:I scale_offset:Q scale_size:Q""",
+    "Shape": "name:text rank:I data:bytes",
+} | dict.fromkeys(NAMES, "") | ATTRIBUTES  # fmt: skip
+_BUILDER_METHODS = {"i": "Int32", "I": "Uint32", "B": "Uint8", "?": "Bool", "Q": "Uint64"}
+_KNOWN_FEATURES = 0b111
+_DATA_ALIGNMENT = 8
+_REMEDY = "Convert the model again with current TOSA tools."
+
+
+@cache
+def _fields(table: str) -> list[list[str]]:
+    return [field.split(":") for field in _TABLES[table].split()]
+
+
+def _kind_in(table: Table, kind: str) -> str:
+    return NAMES[table.get("attribute_type", 0)] if kind == "Attribute" else kind
+
+
+class _Decoder:
+    """Damage shows as an IndexError or a ValueError."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        # Offsets may point at one object many times, so a small file could otherwise decode to any size.
+        self._allowance = 16 * len(data)
+
+    def root(self, name: str) -> Table:
+        table: Table = self._follow(0, name)
+        return table
+
+    def _number(self, letter: str, position: int) -> Any:
+        if not 0 <= position <= len(self._data) - struct.calcsize(letter):
+            raise IndexError("an offset leads outside the file")
+        return struct.unpack_from(f"<{letter}", self._data, position)[0]
+
+    def _spend(self, size: int) -> None:
+        self._allowance -= size
+        if self._allowance < 0:
+            raise ValueError("it refers to more data than it holds")
+
+    def _follow(self, reference: int, kind: str) -> Any:
+        position = reference + self._number("I", reference)
+        if kind in _TABLES:
+            return self._table(position, kind)
+        count, start = self._number("I", position), position + 4
+        end = start + count * (1 if kind in ("text", "bytes") else 4)
+        if end > len(self._data):
+            raise IndexError("a vector runs past the end of the file")
+        if kind == "bytes":
+            return np.frombuffer(self._data, np.uint8, count, start)
+        self._spend(end - position)
+        if kind == "text":
+            return self._data[start:end].decode()
+        if kind == "ints":
+            return struct.unpack_from(f"<{count}i", self._data, start)
+        return [self._follow(item, kind[1:-1]) for item in range(start, end, 4)]
+
+    def _table(self, position: int, name: str) -> Table:
+        self._spend(32)
+        slots = position - self._number("i", position)
+        count = self._number("H", slots) // 2 - 2
+        table: Table = {}
+        for slot, (field, kind) in enumerate(_fields(name)[: max(count, 0)]):
+            if offset := self._number("H", slots + 4 + 2 * slot):
+                place = position + offset
+                is_scalar = kind in _BUILDER_METHODS
+                table[field] = self._number(kind, place) if is_scalar else self._follow(place, _kind_in(table, kind))
+        return table
+
+
+def version_text(root: Table) -> str:
+    version = root["version"]
+    number = ".".join(str(version.get(part, -1)) for part in ("major", "minor", "patch"))
+    return number + (" draft" if version.get("draft", True) else "")
+
+
+def blocks_of(root: Table) -> list[Table]:
+    return [block for region in root.get("regions", ()) for block in region.get("blocks", ())]
+
+
+def decode(data: bytes, label: str) -> Table:
+    """The root table of a file whose codes mean what they do today."""
+    if data[4:8] != IDENTIFIER:
+        raise FileError(f"{label}: not a TOSA model: its identifier is {data[4:8]!r}, expected {IDENTIFIER!r}.")
+    try:
+        # Only the version has kept its place in every schema.
+        preamble = _Decoder(data).root("Preamble")
+        if (major := preamble["version"].get("major", -1)) != 1:
+            remedy = _REMEDY if major < 1 else "Update tensorkind."
+            raise FileError(f"{label} is TOSA {version_text(preamble)}; expected 1.x, whose codes differ. {remedy}")
+        root = _Decoder(data).root("Graph")
+        _refuse_other_schemas(root, label)
+        for tensor in (tensor for block in blocks_of(root) for tensor in block.get("tensors", ())):
+            for prefix in ("", "scale_"):
+                offset, size = tensor.pop(f"{prefix}offset", 0), tensor.pop(f"{prefix}size", 0)
+                if offset > 1:  # past the flatbuffer, as in models over 2 GB
+                    tensor[f"{prefix}data"] = np.frombuffer(data, np.uint8, size, offset)
+    except (IndexError, KeyError, ValueError, OverflowError) as error:
+        raise FileError(f"{label}: the TOSA model is truncated, damaged or from another schema ({error}).") from None
+    return root
+
+
+def _refuse_other_schemas(root: Table, label: str) -> None:
+    # The drafts that led up to 1.0 also called themselves 1.1. They name no writer and have no table of shapes.
+    is_early_draft = "writer" not in root and not any("shapes" in block for block in blocks_of(root))
+    if root["version"].get("minor", -1) != 0 and root["version"].get("draft", True) and is_early_draft:
+        raise FileError(
+            f"{label} is TOSA {version_text(root)} from before the 1.0 release, when types and operators had other "
+            f"codes; expected the schema of 1.0 or later. {_REMEDY}"
+        )
+    codes = [node.get("op", 0) for block in blocks_of(root) for node in block.get("operators", ())]
+    if root.get("compatibility", {}).get("features", 0) & ~_KNOWN_FEATURES or max(codes, default=0) >= len(NAMES):
+        raise FileError(
+            f"{label}: this TOSA {version_text(root)} model uses an unknown operator or feature. "
+            "It is damaged, or needs a newer tensorkind."
+        )
+
+
+def encode(root: Table) -> bytes:
+    builder = flatbuffers.Builder(1 << 16)
+    builder.Finish(_write(builder, root, "Graph"), IDENTIFIER)
+    return bytes(builder.Output())
+
+
+def _write(builder: Any, value: Any, kind: str) -> Any:
+    if kind == "text":
+        return builder.CreateSharedString(value)
+    if kind == "bytes":
+        builder.Prep(_DATA_ALIGNMENT, value.size)
+        return builder.CreateByteVector(value.tobytes())
+    if kind == "ints":
+        return builder.CreateNumpyVector(np.array(value, "<i4"))
+    if isinstance(value, Mapping):
+        return _write_table(builder, dict(value), kind)
+    offsets = [_write(builder, item, kind[1:-1]) for item in value]
+    builder.StartVector(4, len(offsets), 4)
+    for offset in reversed(offsets):
+        builder.PrependUOffsetTRelative(offset)
+    return builder.EndVector()
+
+
+def _write_table(builder: Any, table: Table, name: str) -> Any:
+    present = [(slot, table[field], kind) for slot, (field, kind) in enumerate(_fields(name)) if field in table]
+    stored = [
+        value if kind in _BUILDER_METHODS else _write(builder, value, _kind_in(table, kind))
+        for _, value, kind in present
+    ]
+    builder.StartObject(len(_fields(name)))
+    for (slot, _, kind), value in zip(present, stored, strict=True):
+        getattr(builder, f"Prepend{_BUILDER_METHODS.get(kind, 'UOffsetTRelative')}")(value)
+        builder.Slot(slot)
+    return builder.EndObject()

@@ -1,0 +1,32 @@
+"""A check's report as a JSON document. Its fields are documented, so removing or changing one raises the version."""
+
+from dataclasses import asdict, fields
+
+from tensorkind.checking.results import Layer, Result
+from tensorkind.reports.check.words import headline
+
+VERSION = 1
+
+
+def check_document(result: Result) -> dict[str, object]:
+    return {
+        "version": VERSION,
+        "verdict": result.verdict,
+        "summary": headline(result),
+        "compared": result.compared,
+        "samples": result.samples,
+        "seed": result.seed,
+        "reference": asdict(result.reference),
+        "candidate": asdict(result.candidate),
+        "inputs": list(map(asdict, result.inputs)),
+        "outputs": list(map(asdict, result.outputs)),
+        "faults": list(map(_layer, result.faults)),
+        "noisiest": [layer.candidate for layer in result.noisiest],
+        "layers": list(map(_layer, result.layers)),
+        "notes": result.notes,
+    }
+
+
+def _layer(layer: Layer) -> dict[str, object]:
+    plain = {field.name: getattr(layer, field.name) for field in fields(layer) if field.name != "evidence"}
+    return plain | {"causes": list(map(asdict, layer.causes))}

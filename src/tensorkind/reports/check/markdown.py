@@ -1,0 +1,70 @@
+"""A check's report as GitHub-flavoured Markdown, for a job summary or a pull request."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from tensorkind.checking.results import Layer, Result
+from tensorkind.reports.check import words
+from tensorkind.reports.text import counted, printable
+
+_MOST_ROWS, _MOST_NOISY = 20, 5
+
+
+def _text(text: str) -> str:
+    """Names come from files. None may become markup, a link or a mention."""
+    escaped = re.sub(r"[\\`*_\[\]|#~!$]", r"\\\g<0>", printable(text).replace("&", "&amp;"))
+    escaped = escaped.replace("<", "&lt;").replace(">", "&gt;")
+    return re.sub(r"@|:(?=//)|(?<=www)\.", r"\g<0>&#8203;", escaped)
+
+
+def _table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    lines = [f"| {' | '.join(map(_text, row))} |" for row in rows]
+    more = ["", f"And {len(lines) - _MOST_ROWS} more."] if len(lines) > _MOST_ROWS else []
+    head = ["", f"### {title}", "", f"| {' | '.join(headers)} |", "|---" * len(headers) + "|"]
+    return [*head, *lines[:_MOST_ROWS], *more] if lines else []
+
+
+def _layers(title: str, layers: Sequence[Layer]) -> list[str]:
+    rows = (
+        (
+            layer.op,
+            layer.candidate,
+            words.decibels(layer.snr_db),
+            words.decibels(layer.explained_snr_db),
+            words.number(layer.max_abs_error),
+            "; ".join(c.text for c in layer.causes[:2]),
+        )
+        for layer in layers
+    )
+    return _table(title, ("Operator", "Writes", "Own SNR", "Rounding explains", "Max error", "Likely cause"), rows)
+
+
+def check_markdown(result: Result) -> str:
+    sides = (("Reference", result.reference), ("Candidate", result.candidate))
+    outputs = (
+        (
+            "✓" if output.ok else "✗",
+            words.pair_names(output.reference, output.candidate, 60),
+            words.decibels(output.snr_db),
+            words.number(output.max_abs_error),
+            output.tolerance,
+            "; ".join([*(cause.text for cause in output.causes[:1]), *words.output_remarks(output)]),
+        )
+        for output in sorted(result.outputs, key=lambda output: output.ok)
+    )
+    inputs = ((words.pair_names(each.reference, each.candidate, 60), words.fed(each)) for each in result.inputs)
+    lines = [
+        f"## tensorkind: {result.verdict}",
+        "",
+        f"**{result.verdict.capitalize()}**: {_text(words.headline(result))}.",
+        "",
+        *(f"- {role}: {_text(side.model)} on {_text(side.kernels)}; {words.coverage(side)}" for role, side in sides),
+        *(
+            _layers("Faults", result.faults)
+            or _layers("Operators that add the most noise", result.noisiest[:_MOST_NOISY])
+        ),
+        *_table("Outputs", ("", "Output", "SNR", "Max error", "Tolerance", "Remarks"), outputs),
+        *_table(f"Fed {counted(result.samples, 'sample')}, seed {result.seed}", ("Input", "Values"), inputs),
+        *(line for note in words.notes(result) for line in ("", _text(note))),
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,148 @@
+"""A check's report for one screen: the verdict, then the faults and their neighbours, not every layer."""
+
+from collections.abc import Iterator, Sequence
+
+from rich.console import RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from tensorkind.checking.recording import Recording
+from tensorkind.checking.results import InputSummary, Layer, Result, Status, Verdict
+from tensorkind.reports.check import words
+from tensorkind.reports.text import counted, printable, shorten, table
+
+_COLOURS = {Verdict.IDENTICAL: "green", Verdict.AGREE: "green", Verdict.CLOSE: "yellow", Verdict.DIFFER: "red"}
+_MARKS = {Status.FAULT: ("✗", "red"), Status.CLOSE: ("~", "yellow"), Status.UNJUDGED: ("?", "dim")}
+_MOST_ROWS, _MOST_FAULTS, _MOST_CLOSE, _MOST_NOISY = 4, 3, 8, 3
+
+
+def check_report(result: Result) -> list[RenderableType]:
+    sides = table("", "")
+    for role, side in (("reference", result.reference), ("candidate", result.candidate)):
+        sides.add_row(role, f"{shorten(side.model, 46)}@{shorten(side.kernels)}")
+    sides.add_row("compared", words.coverage(result.reference, result.candidate))
+    verdict = Text.assemble(
+        (result.verdict.upper(), f"bold {_COLOURS[result.verdict]}"), ": ", (words.headline(result), "bold")
+    )
+    return [
+        verdict,
+        sides,
+        *_operators(result),
+        *_outputs(result),
+        *_inputs(result.inputs, f"Fed {counted(result.samples, 'sample')}, seed {result.seed}"),
+        *(Text(printable(note), "dim") for note in words.notes(result)),
+    ]
+
+
+def recording_report(recording: Recording) -> list[RenderableType]:
+    held = "the output" if recording.outputs_alone else "inputs and outputs"
+    held += f", with {counted(recording.layers, 'inner tensor')}," if recording.layers else ""
+    outputs = table("", "")
+    for spec in recording.outputs:
+        outputs.add_row(shorten(spec.name), str(spec))
+    return [
+        Text(printable(f"Wrote {held} of {recording.model} to {recording.path}"), "bold"),
+        *_inputs(recording.inputs, f"Fed {counted(recording.samples, 'sample')}"),
+        *_section("Outputs", outputs),
+    ]
+
+
+def _section(title: str, *body: RenderableType) -> list[RenderableType]:
+    return ["", Text(title, "bold"), *(_indented(part) for part in body)]
+
+
+def _indented(part: RenderableType, depth: int = 2) -> RenderableType:
+    return Padding(part, (0, 0, 0, depth), expand=False)
+
+
+def _more(count: int, where: str = "--json") -> list[RenderableType]:
+    return [Text(f"and {count} more; {where} lists all", "dim")] if count > 0 else []
+
+
+def _inputs(inputs: Sequence[InputSummary], title: str) -> list[RenderableType]:
+    rows = table("", "")
+    for summary in inputs[:_MOST_ROWS]:
+        rows.add_row(words.pair_names(summary.reference, summary.candidate), printable(words.fed(summary)))
+    return _section(title, rows, *_more(len(inputs) - _MOST_ROWS))
+
+
+def _outputs(result: Result) -> list[RenderableType]:
+    shown = sorted(result.outputs, key=lambda output: output.ok)[:_MOST_ROWS]
+    lines: list[RenderableType] = []
+    for output in shown:
+        mark = ("✓ ", "green") if output.ok else ("✗ ", "red")
+        figures = f"{words.decibels(output.snr_db)}, max error {words.number(output.max_abs_error)}"
+        figures += f" (tolerance: {output.tolerance})"
+        lines.append(
+            Text.assemble(
+                mark,
+                words.pair_names(output.reference, output.candidate),
+                "  ",
+                "identical" if output.identical else figures,
+            )
+        )
+        # Where an operator is named, its cause says more than the output's.
+        causes = [
+            cause.text
+            for cause in output.causes[:1]
+            if not result.faults or cause.kind in ("missing", "shape", "fused")
+        ]
+        remarks = [*causes, *words.output_remarks(output)]
+        lines += [_indented(Text(printable("; ".join(remarks)), "dim"))] if remarks else []
+    return _section("Outputs", *lines, *_more(len(result.outputs) - len(shown)))
+
+
+def _layer_table(layers: Sequence[Layer]) -> Table:
+    rows = table("", "operator", "writes", ">own SNR", ">rounding", ">max error")
+    rows.columns[2].overflow = "ellipsis"
+    for layer in layers:
+        mark, style = _MARKS.get(layer.status, ("", ""))
+        clipped = f" ({layer.clipped_share:.1%} clipped)" if layer.clipped_share >= 0.001 else ""
+        explained = f"≥ {words.decibels(layer.explained_snr_db)}" if layer.status is not Status.EXACT else ""
+        figures = words.decibels(layer.snr_db), explained, words.number(layer.max_abs_error)
+        rows.add_row(
+            mark,
+            shorten(layer.op, 24),
+            words.tensor_label(layer.candidate, 36),
+            *figures[:2],
+            figures[2] + clipped,
+            style=style,
+        )
+    return rows
+
+
+def _operators(result: Result) -> Iterator[RenderableType]:
+    faults = result.faults
+    if not faults:
+        if result.noisiest:
+            rules = [(layer, cause) for layer in result.noisiest for cause in layer.causes][:1]
+            hints = [Text(printable(f"{words.tensor_label(layer.candidate, 36)}: {c.text}")) for layer, c in rules]
+            yield from _section(
+                "Operators that add the most noise", _layer_table(result.noisiest[:_MOST_NOISY]), *hints
+            )
+    elif faults[0].status is Status.CLOSE:
+        worst = sorted(faults, key=lambda layer: layer.snr_db - layer.explained_snr_db)[:_MOST_CLOSE]
+        shown = [layer for layer in faults if layer in worst]
+        hints = [
+            Text(printable(f"{words.tensor_label(worst[0].candidate, 36)}: {cause.text}"))
+            for cause in worst[0].causes[:1]
+        ]
+        yield from _section("Operators beyond rounding", _layer_table(shown), *hints, *_more(len(faults) - len(shown)))
+    else:
+        shown = list(faults[:_MOST_FAULTS])
+        names = {layer.candidate for layer in shown}
+        for fault in shown:
+            reader = next((layer.candidate for layer in result.layers if fault.candidate in layer.reads), "")
+            names |= {*fault.reads[:1], reader}
+        nearby = [layer for layer in result.layers if layer.candidate in names]
+        details = [
+            Text(printable(f"{words.tensor_label(fault.candidate, 36)}: {'; '.join(said)}"))
+            for fault in shown
+            if (said := list(filter(None, (*(cause.text for cause in fault.causes[:2]), words.grouping(fault)))))
+        ]
+        lesser = len(result.with_status(Status.CLOSE))
+        details += [Text(f"{counted(lesser, 'other operator')} somewhat beyond rounding", "dim")] if lesser else []
+        yield from _section(
+            "Faults and their neighbours", _layer_table(nearby), *details, *_more(len(faults) - len(shown))
+        )

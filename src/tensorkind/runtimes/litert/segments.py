@@ -1,0 +1,141 @@
+"""Divides a TFLite model between LiteRT and Python, since the wheel has no way to add a kernel to it.
+
+The operators between two Python ones become a subgraph. All stay in one model, so they still share its variables.
+"""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tensorkind.dtypes import DType, TensorSpec
+from tensorkind.errors import ModelError
+from tensorkind.models.graph import Source
+from tensorkind.models.tflite.graph import operator_type
+from tensorkind.models.tflite.parser import TfliteModel, items, read_tflite_model, schema
+from tensorkind.runtimes.litert.custom_operators import CustomNode, Kernel
+from tensorkind.runtimes.protocol import Value
+
+
+class Segment(NamedTuple):
+    """A subgraph for LiteRT. Tensors are indices, which are the same in every step."""
+
+    subgraph: int
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+class Call(NamedTuple):
+    kernel: Kernel
+    node: CustomNode
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    content: Path | bytes
+    steps: tuple[Segment | Call, ...]
+    types: Mapping[int, DType]  # of the tensors that enter or leave a step
+    constants: Mapping[int, Value]  # those of them that no step writes
+
+
+def whole(source: Source) -> Plan:
+    binding = source.binding
+    types = dict(zip(binding.inputs, (spec.dtype for spec in source.inputs), strict=True))
+    types |= zip(binding.outputs, binding.output_types, strict=True)
+    return Plan(source.content, (Segment(binding.subgraph, binding.inputs, binding.outputs),), types, {})
+
+
+def divide(source: Source, kernels: Mapping[str, Kernel]) -> Plan:
+    model, binding = read_tflite_model(source.content, source.label), source.binding
+    main = model.tree.subgraphs[binding.subgraph]
+    kinds = [operator_type(code) for code in items(model.tree.operatorCodes)]
+    called = called_subgraphs(model, binding.subgraph)
+    for node in (node for place in called for node in items(model.tree.subgraphs[place].operators)):
+        if kinds[node.opcodeIndex] in kernels:
+            raise ModelError(
+                f"the custom operator {kinds[node.opcodeIndex]!r} is inside a loop or a branch, "
+                "where an operator written in Python cannot run."
+            )
+    names = model.names(main)
+
+    def describe(index: int) -> TensorSpec:
+        if spec := model.spec(main, index, names[index]):
+            return spec
+        raise ModelError(f"{names[index]!r} is not a plain tensor, so it cannot pass a custom operator.")
+
+    # LiteRT prepares every subgraph for a delegate, so those that this run never enters are emptied.
+    subgraphs = [each if place in called else _empty() for place, each in enumerate(model.tree.subgraphs)]
+    nodes = items(main.operators)
+    # A variable's handle cannot leave the interpreter, so each segment that needs it makes it again.
+    handles = {node.outputs[0]: node for node in nodes if kinds[node.opcodeIndex] == "VAR_HANDLE"}
+    nodes = [node for node in nodes if kinds[node.opcodeIndex] != "VAR_HANDLE"]
+    last_read = {index: place for place, node in enumerate(nodes) for index in items(node.inputs)}
+    last_read |= dict.fromkeys(binding.outputs, len(nodes))
+    steps: list[Segment | Call] = []
+    available, done = set(binding.inputs), 0
+    for is_python, grouped in groupby(nodes, lambda node: kinds[node.opcodeIndex] in kernels):
+        group = list(grouped)
+        done += len(group)
+        if is_python:
+            for node in group:
+                kind, inputs, outputs = kinds[node.opcodeIndex], _tensors([node], "inputs"), _tensors([node], "outputs")
+                options = bytes(items(node.customOptions))
+                described = CustomNode(kind, options, tuple(map(describe, inputs)), tuple(map(describe, outputs)))
+                steps.append(Call(kernels[kind], described, inputs, outputs))
+        else:
+            read = dict.fromkeys(_tensors(group, "inputs"))
+            inputs = tuple(index for index in read if index in available)
+            outputs = tuple(index for index in _tensors(group, "outputs") if last_read.get(index, -1) >= done)
+            operators = [handles[index] for index in read if index in handles] + group
+            steps.append(Segment(len(subgraphs), inputs, outputs))
+            subgraphs.append(_subgraph(main, operators, inputs, outputs))
+        available.update(_tensors(group, "outputs"))
+
+    crossing = {index for step in steps for index in (*step.inputs, *step.outputs)}.union(binding.outputs)
+    tree = copy.copy(model.tree)
+    tree.subgraphs, tree.signatureDefs, tree.metadata, tree.metadataBuffer = subgraphs, None, None, None
+    return Plan(
+        model.serialize(tree),
+        tuple(steps),
+        {index: describe(index).dtype for index in crossing},
+        {index: model.values(main.tensors[index]) for index in crossing - available},
+    )
+
+
+def called_subgraphs(model: TfliteModel, start: int) -> set[int]:
+    """The subgraphs that control flow can reach from `start`."""
+    found: set[int] = set()
+    pending = [start]
+    while pending:
+        for node in items(model.tree.subgraphs[pending.pop()].operators):
+            for options in filter(None, (node.builtinOptions, node.builtinOptions2)):
+                for field, value in vars(options).items():
+                    if "subgraph" in field.lower() or field == "calledComputations":
+                        places = {value} if isinstance(value, int) else set(items(value))
+                        pending += places - found
+                        found |= places
+    return found
+
+
+def _tensors(nodes: Sequence[Any], side: str) -> tuple[int, ...]:
+    return tuple(index for node in nodes for index in items(getattr(node, side)) if index >= 0)
+
+
+def _empty() -> Any:
+    return schema.SubGraphT(tensors=[], inputs=[], outputs=[], operators=[])
+
+
+def _subgraph(main: Any, operators: Sequence[Any], inputs: Sequence[int], outputs: Sequence[int]) -> Any:
+    used = {index for side in ("inputs", "outputs", "intermediates") for index in _tensors(operators, side)}
+    for quantization in [main.tensors[index].quantization for index in used]:
+        if quantization and isinstance(quantization.details, schema.BlockwiseQuantizationT):
+            used |= {quantization.details.scales, quantization.details.zeroPoints}
+    unused = schema.TensorT()
+    tensors = [
+        tensor if index in used else unused for index, tensor in enumerate(main.tensors[: max(used, default=0) + 1])
+    ]
+    return schema.SubGraphT(tensors=tensors, inputs=list(inputs), outputs=list(outputs), operators=list(operators))

@@ -1,0 +1,124 @@
+"""ONNX Runtime. Options: "reference" (no graph optimisation), or an execution provider with its KEY=VALUE settings."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from tensorkind.dtypes import DType, Kind, dtype
+from tensorkind.errors import ModelError, suggest
+from tensorkind.models.graph import Source
+from tensorkind.numerics.pack import pack, unpack
+from tensorkind.runtimes.protocol import Options, Value
+
+_CPU = "CPUExecutionProvider"
+_FATAL_ONLY = 4
+
+
+def describe() -> dict[str, str]:
+    return {"version": ort.__version__, "providers": ", ".join(["reference", *ort.get_available_providers()])}
+
+
+def load(source: Source, options: Options) -> "OrtSession":
+    return OrtSession(source, options)
+
+
+def _provider(options: Options) -> str:
+    named = [flag for flag in options.flags if flag.lower() != "reference"]
+    if not named:
+        options.refuse_unknown("onnxruntime", ["reference"])
+        return _CPU
+    available = ort.get_available_providers()
+    for provider in available:
+        if len(named) == 1 and provider.lower() in (named[0].lower(), f"{named[0].lower()}executionprovider"):
+            return str(provider)
+    raise ModelError(
+        f"this ONNX Runtime has no execution provider {','.join(named)!r}; it has {', '.join(available)}."
+        + (suggest(named[0], ["reference"]) or " Install a build of onnxruntime that includes it.")
+    )
+
+
+def _is_foreign(element: DType) -> bool:
+    """Whether it is one of the types that NumPy lacks, and that ONNX Runtime's `run` therefore refuses."""
+    return element.kind is not Kind.STRING and not hasattr(np, element.name)
+
+
+class OrtSession:
+    def __init__(self, source: Source, options: Options) -> None:
+        provider = _provider(options)
+        ort.set_default_logger_severity(_FATAL_ONLY)
+        settings = ort.SessionOptions()
+        settings.log_severity_level = _FATAL_ONLY
+        settings.intra_op_num_threads = options.threads
+        settings.add_session_config_entry("session.force_spinning_stop", "1")
+        if "reference" in map(str.lower, options.flags):
+            settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if source.folder:
+            settings.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path", str(source.folder)
+            )
+        if provider != _CPU:
+            settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        content = source.content if isinstance(source.content, bytes) else str(source.content)
+        providers = [(provider, dict(options.settings))]
+        self._session = ort.InferenceSession(content, settings, providers=providers, enable_fallback=False)
+        self.notes: tuple[str, ...] = () if provider == _CPU or source.is_variant else (self._share_of(provider),)
+
+        self._input_names: Sequence[str] = source.binding
+        self._output_names = source.outputs
+        types = {output.name: output.type for output in self._session.get_outputs()}
+        self._foreign = {
+            name: element
+            for name, declared in types.items()
+            if declared.startswith("tensor(") and _is_foreign(element := dtype(declared))
+        }
+        self._plain = [name for name in types if name not in self._foreign]
+
+    def _share_of(self, provider: str) -> str:
+        parts = self._session.get_provider_graph_assignment_info()
+        taken = sum(len(part.get_nodes()) for part in parts if part.ep_name == provider)
+        if not taken:
+            raise ModelError(f"{provider} takes no operator of this model, so all of it would run on the CPU.")
+        return f"{provider} took {taken} of {sum(len(part.get_nodes()) for part in parts)} operators."
+
+    def run(self, inputs: Sequence[Value]) -> list[Value]:
+        given = zip(self._input_names, inputs, strict=True)
+        feeds = {name: _to_runtime(value) for name, value in given if value is not None}
+        # The public `run` first looks every input up in a list, which is quadratic for a model cut at each tensor.
+        plain = self._session._sess.run(self._plain, feeds, None) if self._plain else []
+        results = dict(zip(self._plain, plain, strict=True))
+        if self._foreign:
+            wrapped = {
+                name: ort.OrtValue.ortvalue_from_numpy(value) if isinstance(value, np.ndarray) else value
+                for name, value in feeds.items()
+            }
+            fetched = self._session.run_with_ort_values(list(self._foreign), wrapped)
+            results |= {
+                name: _from_runtime(value, self._foreign[name])
+                for name, value in zip(self._foreign, fetched, strict=True)
+            }
+        return [results[name] for name in self._output_names]
+
+
+def _to_runtime(value: Value) -> Value:
+    if (
+        not isinstance(value, np.ndarray)
+        or value.dtype.isbuiltin == 1
+        or not _is_foreign(element := dtype(value.dtype))
+    ):
+        return value
+    # Packed data goes at the front of an array of the logical shape.
+    holder = np.zeros(value.shape, f"u{value.itemsize}")
+    packed = pack(value)
+    holder.reshape(-1).view(np.uint8)[: packed.size] = packed
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(holder, element.code("onnx"))
+
+
+def _from_runtime(value: Any, element: DType) -> Value:
+    shape = tuple(value.shape())
+    data = np.empty(element.nbytes(math.prod(shape)), np.uint8)
+    ctypes.memmove(data.ctypes.data, value.data_ptr(), min(data.size, value.tensor_size_in_bytes()))
+    return unpack(data, element, shape)

@@ -1,0 +1,160 @@
+"""The parent's end of a worker process. A crash or a hang in there becomes a ModelError here."""
+
+import contextlib
+import math
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from typing import IO, Any, BinaryIO, cast
+
+from tensorkind.errors import Error, ModelError, WorkerDiedError
+from tensorkind.runtimes.worker.wire import receive, send
+
+DEFAULT_TIMEOUT = 120.0
+_WATCH_SECONDS = 0.1
+_PIPE_SIZE = 1 << 20
+_LONGEST_CAUSE = 600
+# Source locations and status codes, which say nothing to a user.
+_CLUTTER = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |"
+    r"\S*/\S+\.(?:cc|h|cpp):\d+ (?:[^()]{0,200}onnxruntime::.*?\)(?: const)? )?|\x1b\[[\d;]*m"
+)
+
+
+class _Watchdog:
+    """Kills a process that is past a deadline. One thread for its whole life costs less than a timer for each call."""
+
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        self.deadlines: dict[int, float] = {}
+        self.has_struck = False
+        threading.Thread(target=self._watch, args=(process,), daemon=True).start()
+
+    def _watch(self, process: subprocess.Popen[bytes]) -> None:
+        while process.returncode is None:
+            if min(self.deadlines.copy().values(), default=math.inf) < time.monotonic():
+                self.has_struck = True
+                _kill(process)
+                return
+            time.sleep(_WATCH_SECONDS)
+
+
+class Worker:
+    """Starts at once, so that the runtime's import overlaps the caller's own work."""
+
+    def __init__(self, runtime: str, timeout: float = DEFAULT_TIMEOUT) -> None:
+        self.runtime = runtime
+        self._timeout = min(timeout, 1e6)  # timers cannot count to infinity
+        self._sending, self._receiving = threading.Lock(), threading.Lock()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the process
+        # Whatever the runtime writes goes here, so that nothing is left behind when it is killed.
+        scratch = tempfile.mkdtemp(prefix="tensorkind-")
+        environment = {
+            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+            "OPENBLAS_NUM_THREADS": "1",
+            "TMPDIR": scratch,
+        }
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "tensorkind.runtimes.worker.serve", runtime, scratch],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=os.environ | environment,
+            start_new_session=True,
+        )
+        self._watchdog = _Watchdog(self._process)
+        self._finalizer = weakref.finalize(self, _stop, self._process, self._log, scratch, os.getpid())
+        if sys.platform == "linux":
+            import fcntl
+
+            for pipe in (self._process.stdin, self._process.stdout):
+                with contextlib.suppress(OSError):  # past the user's quota, the default size still works
+                    fcntl.fcntl(cast(BinaryIO, pipe), fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._finalizer.alive
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def call(self, subject: str, method: str, *arguments: object) -> Any:
+        """Asks the worker to load, run, unload or describe. `subject` names the model in errors."""
+        # One request may wait behind the one that runs, so that the worker never idles. Replies come in order.
+        with self._sending, self._watched(subject, method, 2 * self._timeout):
+            send(cast(BinaryIO, self._process.stdin), (method, arguments, self._timeout))
+            self._receiving.acquire()
+        try:
+            with self._watched(subject, method, self._timeout):
+                result, failure = receive(cast(BinaryIO, self._process.stdout))
+        finally:
+            self._receiving.release()
+        if isinstance(failure, Error):
+            raise type(failure)(f"{subject}: {failure}")
+        if failure is not None:
+            raise ModelError(f"{subject}: {self.runtime} cannot {method} the model: {_tidy(failure)}")
+        return result
+
+    @contextlib.contextmanager
+    def _watched(self, subject: str, method: str, seconds: float) -> Iterator[None]:
+        self._watchdog.deadlines[threading.get_ident()] = time.monotonic() + seconds
+        try:
+            yield
+        except (EOFError, OSError, ValueError):  # the last is that of a pipe that another thread has closed
+            message = self._describe_death(method)
+            self.close()
+            raise WorkerDiedError(f"{subject}: {message}") from None
+        except BaseException:
+            self.close()  # a reply may still come, and would be taken for the next one
+            raise
+        finally:
+            del self._watchdog.deadlines[threading.get_ident()]
+
+    def _describe_death(self, method: str) -> str:
+        if self._watchdog.has_struck:
+            return (
+                f"{self.runtime} did not {method} the model within {self._timeout:g} s and was stopped. "
+                "If the model is just slow, raise --timeout."
+            )
+        _kill(self._process)  # in case only the pipe broke; one that has died keeps its status
+        status = self._process.wait()
+        cause = (signal.strsignal(-status) or f"signal {-status}") if status < 0 else f"exit status {status}"
+        last_words = ""
+        with contextlib.suppress(ValueError):  # closed by another thread
+            self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LONGEST_CAUSE))
+            lines = [
+                line for line in self._log.read().decode(errors="replace").splitlines() if not line.startswith("INFO")
+            ]
+            last_words = f" Its last words: {_tidy(lines[-1])}" if lines else ""
+        return f"{self.runtime} crashed ({cause}) when asked to {method} the model.{last_words}"
+
+
+def _tidy(message: str) -> str:
+    return " ".join(_CLUTTER.sub("", message[: 10 * _LONGEST_CAUSE]).split())[:_LONGEST_CAUSE]
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """With whatever it started, such as Node."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        if os.name == "posix":
+            os.killpg(process.pid, signal.SIGKILL)
+        else:
+            process.kill()
+
+
+def _stop(process: subprocess.Popen[bytes], log: IO[bytes], scratch: str, owner: int) -> None:
+    if os.getpid() != owner:  # a forked copy of the parent must leave its workers alone
+        return
+    _kill(process)
+    process.wait()
+    for stream in (process.stdin, process.stdout, log):
+        with contextlib.suppress(OSError):
+            cast(BinaryIO, stream).close()
+    shutil.rmtree(scratch, ignore_errors=True)
