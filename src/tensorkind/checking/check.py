@@ -198,6 +198,7 @@ def _inspect(
             )
     shared = [feed for feed in plan.dataset.feeds if feed.pair.only is None]
     given = [feed.link_for(samples[0].feeds[0][feed.link.reference.name].shape) for feed in shared]
+    given = [link for link in given if all(n in s.graph.activations for n, s in zip(link.names, sides, strict=True))]
     given += [link for link in plan.outputs if link.reference.name in sides[0].graph.source.outputs]
     try:
         return inspect(sides, given, samples, tolerance)

@@ -75,11 +75,13 @@ class Graph(ABC):
     operators: tuple[Operator, ...]
     specs: Mapping[str, TensorSpec]  # of the tensors whose type the file declares
     constants: Collection[str]
-    facts: Mapping[str, str] = field(default_factory=dict)  # versions, producer, metadata
+    facts: Mapping[str, str] = field(default_factory=dict)  # versions and producer
+    metadata: Mapping[str, str] = field(default_factory=dict)  # whatever the model's author wrote
     public_names: Mapping[str, str] = field(default_factory=dict)  # a signature's names for inputs and outputs
     signatures: tuple[str, ...] = ()
     signature: str | None = None
     data_files: tuple[Path, ...] = ()  # external data
+    can_rewrite: bool = True  # if not, it runs only as a whole
 
     @abstractmethod
     def constant(self, name: str) -> NDArray[Any]:

@@ -75,7 +75,7 @@ def _winml(spec: TensorSpec, graph: Graph, is_output: bool) -> Iterator[Facts]:
         yield {"tensor_kind": spec.dtype.spelling("winml")}
         return
     metadata = {
-        key: graph.facts.get(f"Image.{key}") for key in ("BitmapPixelFormat", "ColorSpaceGamma", "NominalPixelRange")
+        key: graph.metadata.get(f"Image.{key}") for key in ("BitmapPixelFormat", "ColorSpaceGamma", "NominalPixelRange")
     }
     pixel_format, gamma, pixel_range = metadata.values()
     accepted = (pixel_format in (None, *_PIXEL_FORMATS), gamma != "Linear", pixel_range in (None, *_PIXEL_RANGES))

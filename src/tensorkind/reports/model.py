@@ -48,6 +48,7 @@ def model_document(graph: Graph) -> dict[str, object]:
         "model": graph.label,
         "format": graph.source.format,
         "facts": {str(key): str(value) for key, value in graph.facts.items()},
+        "metadata": {str(key): str(value) for key, value in graph.metadata.items()},
         "signatures": graph.signatures,
         "signature": graph.signature,
         "inputs": [_described(graph, spec) for spec in graph.inputs],
@@ -62,7 +63,9 @@ def model_report(graph: Graph) -> list[RenderableType]:
     facts = table("", "")
     for key, value in graph.facts.items():
         if value:
-            facts.add_row(shorten(str(key), 32), shorten(str(value), 100))
+            facts.add_row(key, shorten(str(value), 100))
+    for row, (key, value) in enumerate(graph.metadata.items()):
+        facts.add_row("" if row else "metadata", f"{shorten(str(key), 32)}: {shorten(str(value), 100)}")
     if graph.signatures:
         shown = (
             f"{key} (shown)" if key == graph.signature and len(graph.signatures) > 1 else key

@@ -14,7 +14,15 @@ from tensorkind.errors import DTypeError, FileError
 from tensorkind.files.formats.onnx_proto import make_tensor, schema, tensor_dtype
 from tensorkind.models.graph import Graph, Operator, Role, Source
 from tensorkind.models.onnx import operators as catalog
-from tensorkind.models.onnx.parser import OnnxModel, read_onnx_model, subgraphs_of, tensors_of
+from tensorkind.models.onnx.parser import (
+    OnnxModel,
+    attribute_tensor,
+    int_attribute,
+    read_onnx_model,
+    subgraphs_of,
+    tensors_of,
+)
+from tensorkind.models.onnx.quantization import Scaled, scaled_by_name, scaled_inputs, scaled_output
 
 _TYPE_CODES = {entry.code for entry in ECOSYSTEMS["onnx"].entries.values()}
 _CHANNELS: dict[str, Literal["gray", "rgb", "bgr"]] = {"gray8": "gray", "rgb8": "rgb", "bgr8": "bgr"}
@@ -39,12 +47,20 @@ class OnnxGraph(Graph):
             return True
         if self.producers[name].type in catalog.RAW_INTEGER_OUTPUTS or self._is_scaled_integer_product(name):
             return False
+        if self._is_optional(name):
+            return False
         # The float tensors between DequantizeLinear and QuantizeLinear do not exist once the group is fused.
         readers = self.consumers.get(name, [])
         if len(readers) == 1 and readers[0].type in ("Relu", "Clip"):
             readers = self.consumers.get(readers[0].outputs[0], [])
         quantized_next = bool(readers) and all(reader.type == "QuantizeLinear" for reader in readers)
         return not quantized_next and not self._is_dequantized_activation(name)
+
+    def _is_optional(self, name: str) -> bool:
+        """It may hold nothing, and a plain tensor cannot be fed in its place."""
+        is_unwrapped = any(reader.type.startswith("Optional") for reader in self.consumers.get(name, []))
+        is_declared = name in self.specs and not self.specs[name].required
+        return is_declared or is_unwrapped or self.producers[name].type == "Optional"
 
     def _is_dequantized_activation(self, name: str) -> bool:
         producer = self.producers[name]
@@ -73,7 +89,8 @@ class OnnxGraph(Graph):
         )
         graph = variant.graph
         graph.name = "variant"
-        inputs = [spec for spec in inputs if spec.required]
+        if standalone:  # a default that was not replaced is a weight like any other
+            inputs = [spec for spec in inputs if spec.required or spec.name not in self.stored]
         written = {name for operator in operators for name in operator.outputs}
         renamed = {spec.name: f"{spec.name}__fed" for spec in inputs if spec.name in written}
         graph.node.extend(self.nodes[operator.index] for operator in operators)
@@ -82,7 +99,9 @@ class OnnxGraph(Graph):
         declared = {info.name: info for info in (*original.graph.value_info, *original.graph.output)}
         own_inputs = {info.name: info for info in original.graph.input}
         for spec in inputs:
-            keeps_type = spec.name in own_inputs and (spec.container or not standalone)
+            keeps_type = spec.name in own_inputs and (
+                spec.container or not standalone or own_inputs[spec.name].type.HasField("optional_type")
+            )
             graph.input.append(
                 own_inputs[spec.name] if keeps_type else _value_info(renamed.get(spec.name, spec.name), spec)
             )
@@ -91,6 +110,7 @@ class OnnxGraph(Graph):
             declared |= {spec.name: _value_info(spec.name, spec) for spec in specs if not spec.container}
         graph.output.extend(declared.get(name, schema.ValueInfoProto(name=name)) for name in outputs)
         read = {name for operator in operators for name in operator.inputs} | set(outputs)
+        read -= {spec.name for spec in inputs if spec.required}
         graph.initializer.extend(tensor for tensor in original.graph.initializer if tensor.name in read)
         graph.sparse_initializer.extend(t for t in original.graph.sparse_initializer if t.values.name in read)
         if standalone:
@@ -141,7 +161,8 @@ def read(content: Path | bytes, label: str, signature: str | None) -> OnnxGraph:
         operators=tuple(_operator(index, node) for index, node in enumerate(nodes)),
         specs=specs,
         constants=stored.keys(),
-        facts=facts | metadata,
+        facts=facts,
+        metadata=metadata,
         data_files=model.data_files,
         model=model,
         nodes=nodes,
@@ -149,18 +170,10 @@ def read(content: Path | bytes, label: str, signature: str | None) -> OnnxGraph:
     )
 
 
-def _attribute(node: schema.NodeProto, name: str, default: int) -> int:
-    return next((attribute.i for attribute in node.attribute if attribute.name == name), default)
-
-
 def _constant_of(node: schema.NodeProto) -> schema.TensorProto | None:
     if node.op_type != "Constant" or len(node.attribute) != 1 or not node.output:
         return None
-    value = node.attribute[0]
-    numbers = {"value_float": value.f, "value_floats": value.floats, "value_int": value.i, "value_ints": value.ints}
-    if value.name in numbers:
-        return make_tensor(np.array(numbers[value.name], np.float32 if "float" in value.name else np.int64))
-    return value.t if value.name == "value" else None
+    return attribute_tensor(node.attribute[0])
 
 
 def _reads(node: schema.NodeProto) -> Iterator[str]:
@@ -197,7 +210,7 @@ def _in_execution_order(nodes: list[schema.NodeProto], label: str) -> list[schem
 
 def _operator(index: int, node: schema.NodeProto) -> Operator:
     role = catalog.ROLES.get(node.op_type, Role.OTHER)
-    if role is Role.DOT and _attribute(node, "group", 1) > 1:
+    if role is Role.DOT and int_attribute(node, "group", 1) > 1:
         role = Role.DEPTHWISE
     packs_weights = node.op_type in ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized")
     return Operator(
@@ -208,9 +221,9 @@ def _operator(index: int, node: schema.NodeProto) -> Operator:
         tuple(_reads(node)),
         tuple(filter(None, node.output)),
         quantizes_at_run_time=node.op_type in catalog.QUANTIZE_AT_RUN_TIME
-        or _attribute(node, "accuracy_level", 0) == 4,
-        weight_bits=_attribute(node, "bits", 4) if packs_weights else None,
-        lookup_axis=_attribute(node, "axis", 0) if role is Role.LOOKUP else 0,
+        or int_attribute(node, "accuracy_level", 0) == 4,
+        weight_bits=int_attribute(node, "bits", 4) if packs_weights else None,
+        lookup_axis=int_attribute(node, "axis", 0) if role is Role.LOOKUP else 0,
         body_types=frozenset(dtype(code, "onnx") for code in _body_type_codes(node) & _TYPE_CODES),
     )
 
@@ -284,27 +297,25 @@ def _add_quantization(
     stored: Mapping[str, schema.TensorProto],
     model: OnnxModel,
 ) -> None:
-    """ONNX keeps scales on operators. A tensor means what its readers take it to, else what its writer meant."""
+    """A tensor means what its readers take it to, else what its writer meant."""
 
-    def record(name: str, node: schema.NodeProto, scale_position: int) -> None:
-        scale_name, zero_name = [*node.input[scale_position : scale_position + 2], "", ""][:2]
-        if scale_name not in stored or (zero_name and zero_name not in stored):
+    def record(use: Scaled, output_type: int = 0) -> None:
+        if use.scale not in stored or (use.zero_point and use.zero_point not in stored):
             return
-        scale = model.values(stored[scale_name])
-        zero = model.values(stored[zero_name]) if zero_name else np.zeros((), np.uint8)
-        known = specs.get(name)
-        element = (
-            known.dtype
-            if known
-            else dtype(_attribute(node, "output_dtype", 0) or dtype(zero.dtype).code("onnx"), "onnx")
+        scale = model.values(stored[use.scale])
+        zero = model.values(stored[use.zero_point]) if use.zero_point else np.zeros((), np.uint8)
+        layout = use.layout(tuple(stored[use.tensor].dims) if use.tensor in stored else None, scale.shape)
+        if layout is None or zero.size not in (1, scale.size):
+            return
+        known = specs.get(use.tensor) or TensorSpec(
+            dtype(output_type, "onnx") if output_type else dtype(zero.dtype), name=use.tensor
         )
-        if scale.size == 1 and zero.size == 1:
+        if layout.axis is None:
             quantization = Quantization(float(scale.item()), int(zero.item()))
         else:
-            axis = _attribute(node, "axis", 0 if node.op_type == "QLinearConv" else 1)
-            block = _attribute(node, "block_size", 0) or None
-            quantization = Quantization(scale, zero if zero_name and element.is_integer else 0, axis, block)
-        specs[name] = replace(known or TensorSpec(element, name=name), quantization=quantization)
+            zeros = int(zero.item()) if zero.size == 1 else zero.reshape(layout.shape) if known.dtype.is_integer else 0
+            quantization = Quantization(scale.reshape(layout.shape), zeros, layout.axis, layout.block)
+        specs[use.tensor] = replace(known, quantization=quantization)
 
     def spread_back(name: str) -> None:
         """A quantised table is looked up first and dequantised after."""
@@ -314,16 +325,17 @@ def _add_quantization(
             specs[name] = replace(specs.get(name, TensorSpec(found.dtype, name=name)), quantization=found.quantization)
 
     passed_from: dict[str, str] = {}
+    for use in scaled_by_name(nodes, stored):
+        record(use)
     for node in nodes:
         if not (node.input and node.output):
             continue
-        for position in catalog.QUANTIZED_INPUTS.get(node.op_type, ()):
-            if position < len(node.input):
-                record(node.input[position], node, position + 1)
-                spread_back(node.input[position])
+        for use in scaled_inputs(node):
+            record(use)
+            spread_back(use.tensor)
         origin = specs.get(node.input[0])
-        if node.op_type in catalog.OUTPUT_SCALE:
-            record(node.output[0], node, catalog.OUTPUT_SCALE[node.op_type])
+        if result_use := scaled_output(node):
+            record(result_use, int_attribute(node, "output_dtype", 0))
         elif node.op_type in catalog.KEEP_QUANTIZATION:
             if origin and origin.quantization and origin.quantization.axis is None:
                 result = specs.get(node.output[0], TensorSpec(origin.dtype, name=node.output[0]))

@@ -1,4 +1,4 @@
-"""What ONNX operators do, and where they keep their quantisation parameters."""
+"""What ONNX operators do."""
 
 from tensorkind.models.graph import Role, role_table
 
@@ -31,12 +31,3 @@ QUANTIZE_AT_RUN_TIME = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "Dynam
 RAW_INTEGER_OUTPUTS = {"DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"}
 # Stored values pass through these unchanged, so their quantisation does too.
 KEEP_QUANTIZATION = {name for name, role in ROLES.items() if role is Role.LAYOUT} | {"MaxPool", "Gather", "Slice"}
-
-_BINARY = ("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul", "QGemm")
-_UNARY = ("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax", "QLinearAveragePool", "QLinearGlobalAveragePool")
-# The position of the output's scale. Its zero point comes next.
-OUTPUT_SCALE = (
-    dict.fromkeys(_BINARY, 6) | dict.fromkeys(_UNARY, 3) | {"QGemm": 7, "QuantizeLinear": 1, "QLinearConcat": 0}
-)
-# The positions of inputs that are followed by their scale and zero point.
-QUANTIZED_INPUTS = dict.fromkeys(_BINARY, (0, 3)) | dict.fromkeys((*_UNARY, "DequantizeLinear"), (0,))

@@ -11,16 +11,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from tensorkind.errors import FileError
-from tensorkind.files.formats.onnx_proto import external_range, read_tensor, schema, set_external_range
+from tensorkind.files.formats.onnx_proto import external_range, make_tensor, read_tensor, schema, set_external_range
 from tensorkind.files.formats.protobuf import merge_around
 from tensorkind.files.locate import inside
 
 # Protobuf field numbers, from the model down to a weight's bytes.
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
+_ATTRIBUTE_FIELDS: dict[int, tuple[str, type]] = {
+    schema.AttributeProto.FLOAT: ("f", np.float32),
+    schema.AttributeProto.FLOATS: ("floats", np.float32),
+    schema.AttributeProto.INT: ("i", np.int64),
+    schema.AttributeProto.INTS: ("ints", np.int64),
+    schema.AttributeProto.STRING: ("s", object),
+    schema.AttributeProto.STRINGS: ("strings", object),
+}
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,21 @@ def read_onnx_model(source: Path | bytes, label: str | None = None) -> OnnxModel
     return OnnxModel(label, proto, folder, tuple(files.values()))
 
 
+def int_attribute(node: schema.NodeProto, name: str, default: int) -> int:
+    return next((attribute.i for attribute in node.attribute if attribute.name == name), default)
+
+
+def attribute_tensor(attribute: schema.AttributeProto) -> schema.TensorProto | None:
+    """Its numbers, strings or dense tensor; None for anything else, and for a reference to a function's attribute."""
+    if attribute.HasField("t"):
+        return attribute.t
+    if attribute.ref_attr_name or attribute.type not in _ATTRIBUTE_FIELDS:
+        return None
+    field, element = _ATTRIBUTE_FIELDS[attribute.type]
+    value = getattr(attribute, field)
+    return make_tensor(np.array(value if isinstance(value, bytes | int | float) else list(value), element))
+
+
 def subgraphs_of(node: schema.NodeProto) -> Iterator[schema.GraphProto]:
     for attribute in node.attribute:
         if attribute.HasField("g"):
@@ -74,21 +98,23 @@ def subgraphs_of(node: schema.NodeProto) -> Iterator[schema.GraphProto]:
 
 def tensors_of(model: schema.ModelProto) -> Iterator[schema.TensorProto]:
     """Every tensor stored in the model, at any depth."""
-    graphs = [model.graph]
-    nodes = [node for function in model.functions for node in function.node]
-    while graphs or nodes:
+    graphs = [model.graph, *(info.algorithm for info in model.training_info)]
+    attributes = [each for function in model.functions for each in function.attribute_proto]
+    attributes += (each for function in model.functions for node in function.node for each in node.attribute)
+    while graphs or attributes:
         if graphs:
             graph = graphs.pop()
             yield from graph.initializer
-            yield from (part for sparse in graph.sparse_initializer for part in (sparse.values, sparse.indices))
-            nodes += graph.node
-            continue
-        node = nodes.pop()
-        graphs += subgraphs_of(node)
-        for attribute in node.attribute:
-            if attribute.HasField("t"):
-                yield attribute.t
-            yield from attribute.tensors
+            sparse = list(graph.sparse_initializer)
+            attributes += (each for node in graph.node for each in node.attribute)
+        else:
+            attribute = attributes.pop()
+            if attribute.type in _ATTRIBUTE_FIELDS:
+                continue
+            graphs += [attribute.g] if attribute.HasField("g") else attribute.graphs
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+            sparse = [attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else [*attribute.sparse_tensors]
+        yield from (part for each in sparse for part in (each.values, each.indices))
 
 
 def _parse_without_weights(data: mmap.mmap, proto: schema.ModelProto) -> list[tuple[schema.TensorProto, int, int]]:

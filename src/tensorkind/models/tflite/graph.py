@@ -12,9 +12,9 @@ from tensorkind.dtypes import DType, TensorSpec
 from tensorkind.errors import FileError, InputError, suggest
 from tensorkind.models.graph import Graph, Operator, Role, Source, role_table
 from tensorkind.models.tflite.metadata import image_inputs
-from tensorkind.models.tflite.parser import TfliteModel, decoding, items, read_tflite_model, schema, text
+from tensorkind.models.tflite.parser import TfliteModel, decoding, items, operator_type, read_tflite_model, schema, text
+from tensorkind.models.tflite.quantization import scale_details
 
-_BUILTIN_NAMES: dict[int, str] = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _ROLES = role_table(
     {
         Role.DOT: """CONV_2D CONV_3D TRANSPOSE_CONV CONV_3D_TRANSPOSE FULLY_CONNECTED BATCH_MATMUL LSTM RNN SVDF
@@ -48,6 +48,7 @@ class Binding(NamedTuple):
     output_types: tuple[DType, ...]
     has_state: bool  # variables that outlive a run
     custom_operators: tuple[str, ...]
+    has_external_buffers: bool
 
 
 @dataclass(eq=False, kw_only=True)
@@ -77,7 +78,7 @@ class TfliteGraph(Graph):
                 numbers[index] = len(tensors)
                 tensor = copy.copy(self.subgraph.tensors[index])
                 tensors.append(tensor)
-                if tensor.quantization and isinstance(tensor.quantization.details, schema.BlockwiseQuantizationT):
+                if scale_details(tensor):
                     tensor.quantization = copy.deepcopy(tensor.quantization)
                     details = tensor.quantization.details
                     details.scales, details.zeroPoints = keep(details.scales), keep(details.zeroPoints)
@@ -85,6 +86,9 @@ class TfliteGraph(Graph):
 
         fed = {}
         written = {name for operator in operators for name in operator.outputs}
+        # An output may be an input's tensor under another name.
+        passed_through = {self.indices[name] for name in outputs} - {self.indices[spec.name] for spec in inputs}
+        inputs = [*inputs, *(spec for spec in self.inputs if self.indices[spec.name] in passed_through)]
         for spec in inputs:
             tensor = copy.copy(self.subgraph.tensors[self.indices[spec.name]])
             tensor.name, tensor.buffer = (f"{spec.name}__fed" if spec.name in written else spec.name), 0
@@ -108,25 +112,23 @@ class TfliteGraph(Graph):
         # Other subgraphs keep their numbers, since control-flow operators call them by number.
         tree.subgraphs = [subgraph if index == place else other for index, other in enumerate(tree.subgraphs)]
         tree.signatureDefs = tree.metadata = tree.metadataBuffer = None
-        if standalone and not any(map(_called_subgraphs, subgraph.operators)):
+        if standalone and not self.model.called_subgraphs(subgraph.operators):
             tree.subgraphs, place = [subgraph], 0
         used = {tensor.buffer for kept in tree.subgraphs for tensor in items(kept.tensors)}
         tree.buffers = [stored if index in used else schema.BufferT() for index, stored in enumerate(tree.buffers)]
         types = tuple(self.specs[name].dtype for name in outputs)
         binding = self.source.binding._replace(
-            subgraph=place, inputs=tuple(fed.values()), outputs=tuple(subgraph.outputs), output_types=types
+            subgraph=place,
+            inputs=tuple(fed.values()),
+            outputs=tuple(subgraph.outputs),
+            output_types=types,
+            has_external_buffers=False,
         )
         return Source(self.label, "tflite", self.model.serialize(tree), tuple(inputs), tuple(outputs), binding=binding)
 
 
-def _called_subgraphs(node: Any) -> list[int]:
-    options = (vars(option) for option in (node.builtinOptions, node.builtinOptions2) if option is not None)
-    called = (value for fields in options for field, value in fields.items() if "subgraph" in field.lower())
-    return [index for value in called for index in ([value] if isinstance(value, int) else items(value))]
-
-
 def _body_types(model: TfliteModel, node: Any) -> frozenset[DType]:
-    bodies = [model.tree.subgraphs[index] for index in _called_subgraphs(node)]
+    bodies = [model.tree.subgraphs[index] for index in model.called_subgraphs([node])]
     specs = (model.spec(body, index, "") for body in bodies for index in range(len(items(body.tensors))))
     return frozenset(spec.dtype for spec in specs if spec)
 
@@ -180,10 +182,28 @@ def _graph(model: TfliteModel, content: Path | bytes, signature: str | None) -> 
             specs[name] = replace(specs[name], shape=None)
     used = {types[node.opcodeIndex] for each in tree.subgraphs for node in items(each.operators)}
     has_state = "VAR_HANDLE" in used or any(t.isVariable for each in tree.subgraphs for t in items(each.tensors))
-    mapped = [*items(entry.inputs), *items(entry.outputs)] if entry else []
-    input_specs, output_specs = (tuple(specs[names[index]] for index in side) for side in (inputs, outputs))
+    input_specs = tuple(specs[names[index]] for index in inputs)
+    indices = {name: index for index, name in enumerate(names)}
+    public_names = {names[item.tensorIndex]: text(item.name) for item in items(entry and entry.inputs)}
+    output_names = []
+    for item in items(entry and entry.outputs):
+        name = own_name = names[item.tensorIndex]
+        # Each of a signature's outputs needs a name of its own, even where it shares a tensor with another.
+        if name in public_names:
+            name = f"{own_name}#{text(item.name)}"
+            specs[name], indices[name] = replace(specs[own_name], name=name), item.tensorIndex
+            operators = tuple(
+                replace(op, outputs=(*op.outputs, name)) if own_name in op.outputs else op for op in operators
+            )
+        public_names[name] = text(item.name)
+        output_names.append(name)
+    named = {indices[name] for name in output_names}
+    output_names += [names[index] for index in outputs if index not in named]
+    output_specs, outputs = tuple(specs[name] for name in output_names), tuple(indices[name] for name in output_names)
     output_types = tuple(spec.dtype for spec in output_specs)
-    binding = Binding(place, inputs, outputs, output_types, has_state, tuple(sorted(custom & used)))
+    binding = Binding(
+        place, inputs, outputs, output_types, has_state, tuple(sorted(custom & used)), bool(model.data_files)
+    )
     return TfliteGraph(
         source=Source(
             label, "tflite", content, input_specs, tuple(spec.name for spec in output_specs), binding=binding
@@ -193,19 +213,13 @@ def _graph(model: TfliteModel, content: Path | bytes, signature: str | None) -> 
         specs=specs,
         constants=constants,
         facts={"format": f"TFLite, schema {tree.version}", "producer": text(tree.description)},
-        public_names={names[item.tensorIndex]: text(item.name) for item in mapped},
+        public_names=public_names,
+        data_files=model.data_files,
         signatures=tuple(entries),
         signature=signature,
         model=model,
-        indices={name: index for index, name in enumerate(names)},
+        indices=indices,
     )
-
-
-def operator_type(code: Any) -> str:
-    number = max(code.builtinCode, code.deprecatedBuiltinCode)
-    if number == schema.BuiltinOperator.CUSTOM:
-        return text(code.customCode)
-    return _BUILTIN_NAMES.get(number, f"BUILTIN_{number}")
 
 
 def _operator(index: int, node: Any, kind: str, names: Sequence[str], specs: Mapping[str, TensorSpec]) -> Operator:

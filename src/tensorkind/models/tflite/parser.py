@@ -5,9 +5,10 @@ import math
 import mmap
 import struct
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -19,14 +20,17 @@ from numpy.typing import NDArray
 
 from tensorkind.dtypes import ECOSYSTEMS, SCALARS, Kind, Quantization, TensorSpec, format_shape
 from tensorkind.errors import Error, FileError
+from tensorkind.files.locate import inside
+from tensorkind.models.tflite.quantization import read_quantization
 from tensorkind.numerics.pack import unpack
 
-__all__ = ["TfliteModel", "decoding", "items", "read_tflite_model", "schema", "text"]
+__all__ = ["TfliteModel", "decoding", "items", "operator_type", "read_tflite_model", "schema", "text"]
 
 IDENTIFIER = b"TFL3"
 MAX_TENSORS = 1_000_000
 _ALIGNMENT = 64
 _DTYPES = {entry.code: SCALARS[name] for name, entry in ECOSYSTEMS["tflite"].entries.items()}
+_BUILTIN_NAMES: dict[int, str] = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 
 
 def items(vector: Any) -> list[Any]:
@@ -36,6 +40,13 @@ def items(vector: Any) -> list[Any]:
 
 def text(raw: bytes | None) -> str:
     return (raw or b"").decode(errors="replace")
+
+
+def operator_type(code: Any) -> str:
+    number = max(code.builtinCode, code.deprecatedBuiltinCode)
+    if number == schema.BuiltinOperator.CUSTOM:
+        return text(code.customCode)
+    return _BUILTIN_NAMES.get(number, f"BUILTIN_{number}")
 
 
 @contextmanager
@@ -49,11 +60,39 @@ def decoding(label: str) -> Iterator[None]:
         raise FileError(f"{label}: the TFLite model is truncated or damaged ({error}).") from None
 
 
+class _OutsideBuffer(schema.BufferT):  # type: ignore[misc]
+    """Bytes that lie past the flatbuffer, as in models over 2 GB, or in another file."""
+
+    def __init__(self, view: NDArray[np.uint8]) -> None:
+        super().__init__(offset=_ALIGNMENT, size=view.size)
+        self.view = view
+
+
 @dataclass(frozen=True)
 class TfliteModel:
     label: str
-    tree: Any  # schema.ModelT, whose buffers are views of `data`
-    data: bytes | mmap.mmap
+    tree: Any  # schema.ModelT, whose buffers are views of the files
+    data_files: tuple[Path, ...] = ()  # those of its external buffers
+
+    @cached_property
+    def _marks_ranks(self) -> bool:
+        """Whether an empty shape without `has_rank` is of unknown rank. Older converters wrote a scalar that way."""
+        tensors = [tensor for subgraph in self.tree.subgraphs for tensor in items(subgraph.tensors)]
+        return any(tensor.hasRank for tensor in tensors) or not any(items(tensor.shape) for tensor in tensors)
+
+    def called_subgraphs(self, nodes: Iterable[Any]) -> set[int]:
+        """The subgraphs that these operators can reach, at any depth."""
+        found: set[int] = set()
+        pending = list(nodes)
+        while pending:
+            node = pending.pop()
+            for options in filter(None, (node.builtinOptions, node.builtinOptions2)):
+                for field, value in vars(options).items():
+                    if "subgraph" in field.lower() or field == "calledComputations":
+                        for place in ({value} if isinstance(value, int) else set(items(value))) - found:
+                            found.add(place)
+                            pending += items(self.tree.subgraphs[place].operators)
+        return found
 
     def names(self, subgraph: Any) -> list[str]:
         """A unique name for each tensor; the format allows empty and repeated ones."""
@@ -68,16 +107,19 @@ class TfliteModel:
             if tensor.type not in _DTYPES:
                 return None
             sizes = items(tensor.shapeSignature) or items(tensor.shape)
-            shape = tuple(size if size >= 0 else None for size in sizes)
+            has_rank = sizes or tensor.hasRank or self.is_constant(tensor) or not self._marks_ranks
+            shape = tuple(size if size >= 0 else None for size in sizes) if has_rank else None
             element = _DTYPES[tensor.type]
-            quantization = self._quantization(subgraph, tensor) if element.is_integer else None
+            # Converters leave stale scales on wide floats.
+            is_scaled = element.is_integer or (element.is_float and element.bits <= 8 and self.is_constant(tensor))
+            quantization = self._quantization(subgraph, tensor) if is_scaled else None
             return TensorSpec(element, shape, name, quantization=quantization)
 
     def buffer(self, index: int) -> NDArray[np.uint8]:
         with decoding(self.label):
             stored = self.tree.buffers[index]
-            if stored.offset > 1:  # past the flatbuffer, as in models over 2 GB
-                return np.frombuffer(self.data, np.uint8, stored.size, stored.offset)
+            if isinstance(stored, _OutsideBuffer):
+                return stored.view
             return np.empty(0, np.uint8) if stored.data is None else np.asarray(stored.data, np.uint8)
 
     def is_constant(self, tensor: Any) -> bool:
@@ -100,42 +142,27 @@ class TfliteModel:
             return unpack(data[: element.nbytes(count)], element, shape)
 
     def serialize(self, tree: Any) -> bytes:
-        """The file for an edited copy of `self.tree`."""
+        """The file for `self.tree` or an edited copy of it, with the weights of any external buffers inside."""
         tree = copy.copy(tree)
         tree.buffers = [copy.copy(stored) for stored in tree.buffers]
-        outside = [(stored, stored.offset) for stored in tree.buffers if stored.offset > 1]
+        outside = [stored for stored in tree.buffers if isinstance(stored, _OutsideBuffer)]
         with decoding(self.label):
             # An offset takes the same room whatever its value, so a first packing gives the size.
             end = len(_pack(tree)) if outside else 0
-            tail = []
-            for stored, offset in outside:
+            tail: list[bytes | memoryview] = []
+            for stored in outside:
                 padding = -end % _ALIGNMENT
-                tail += [bytes(padding), self.data[offset : offset + stored.size]]
+                tail += [bytes(padding), stored.view.data]
                 stored.offset = end + padding
                 end = stored.offset + stored.size
             return b"".join([_pack(tree), *tail])
 
     def _quantization(self, subgraph: Any, tensor: Any) -> Quantization | None:
-        stored = tensor.quantization
-        if stored is None:
-            return None
-        if stored.detailsType == schema.QuantizationDetails.BlockwiseQuantization:
-            shape, block = items(tensor.shape), stored.details.blockSize
-            if block <= 0:
-                return None
-            blocks = (*shape[:-1], -(-shape[-1] // block))
-            scales = self.values(subgraph.tensors[stored.details.scales]).reshape(blocks)
-            has_zeros = stored.details.zeroPoints >= 0 and self.is_constant(subgraph.tensors[stored.details.zeroPoints])
-            zeros = self.values(subgraph.tensors[stored.details.zeroPoints]).reshape(blocks) if has_zeros else 0
-            return Quantization(scales, zeros, len(shape) - 1, block)
-        if stored.scale is None or not len(stored.scale):
-            return None
-        zero_points = items(stored.zeroPoint) or [0]
-        if len(stored.scale) == 1:
-            return Quantization(float(stored.scale[0]), zero_points[0]) if stored.scale[0] else None
-        # Old converters gave a bias the axis of its weights.
-        axis = stored.quantizedDimension if len(items(tensor.shape)) > 1 else 0
-        return Quantization(np.array(stored.scale), np.array(zero_points) if any(zero_points) else 0, axis)
+        def constant(index: int) -> NDArray[Any] | None:
+            is_stored = index >= 0 and self.is_constant(subgraph.tensors[index])
+            return self.values(subgraph.tensors[index]) if is_stored else None
+
+        return read_quantization(tensor, items(tensor.shape), constant)
 
 
 class _AlignedBuilder(flatbuffers.Builder):  # type: ignore[misc]
@@ -156,10 +183,7 @@ def _pack(tree: Any) -> bytes:
 
 def read_tflite_model(source: Path | bytes, label: str | None = None) -> TfliteModel:
     label = label or (str(source) if isinstance(source, Path) else "the TFLite model")
-    data: bytes | mmap.mmap = source if isinstance(source, bytes) else b""
-    if isinstance(source, Path) and source.stat().st_size:
-        with source.open("rb") as file:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    data = source if isinstance(source, bytes) else _mapped(source)
     if data[4:8] != IDENTIFIER:
         raise FileError(f"{label}: not a TFLite model: its identifier is {data[4:8]!r}, expected {IDENTIFIER!r}.")
     with decoding(label):
@@ -168,7 +192,54 @@ def read_tflite_model(source: Path | bytes, label: str | None = None) -> TfliteM
         tree = schema.ModelT.InitFromObj(root)
     if not tree.subgraphs or not tree.buffers:
         raise FileError(f"{label}: the TFLite model holds no graph.")
-    return TfliteModel(label, tree, data)
+    with decoding(label):
+        _resolve_offsets(tree, data)
+        files = _resolve_external_buffers(tree, source, label)
+    return TfliteModel(label, tree, files)
+
+
+def _mapped(path: Path) -> bytes | mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
+
+
+def _resolve_offsets(tree: Any, data: bytes | mmap.mmap) -> None:
+    """Replaces offsets by the bytes there, since no offset holds in a rewritten file. 1 is a placeholder."""
+    tree.buffers = [
+        _OutsideBuffer(np.frombuffer(data, np.uint8, stored.size, stored.offset)) if stored.offset > 1 else stored
+        for stored in tree.buffers
+    ]
+    for node in (node for subgraph in tree.subgraphs for node in items(subgraph.operators)):
+        if node.largeCustomOptionsOffset > 1 and node.customOptions is None:
+            size, offset = node.largeCustomOptionsSize, node.largeCustomOptionsOffset
+            node.customOptions = np.frombuffer(data, np.uint8, size, offset)
+        node.largeCustomOptionsOffset = node.largeCustomOptionsSize = 0
+
+
+def _resolve_external_buffers(tree: Any, source: Path | bytes, label: str) -> tuple[Path, ...]:
+    """Gives each tensor whose bytes are in another file an ordinary buffer, and returns those files."""
+    listed = {entry.id: entry for entry in items(tree.externalBuffers)}
+    files: dict[Path, bytes | mmap.mmap] = {}
+    places: dict[int, int] = {}
+    for tensor in (tensor for subgraph in tree.subgraphs for tensor in items(subgraph.tensors)):
+        if tensor.externalBuffer and tensor.externalBuffer not in places:
+            entry = listed[tensor.externalBuffer]
+            name = text(tree.externalBufferGroups[entry.group].name)
+            subject = f"{label} keeps tensor {text(tensor.name)!r} in {name!r}"
+            if isinstance(source, bytes):
+                raise FileError(f"{subject}. Open the model by its path, not from bytes.")
+            if text(entry.packing) not in ("", "unpacked"):
+                raise FileError(f"{subject}, packed as {text(entry.packing)!r}; only unpacked weights can be read.")
+            if (path := inside(source.parent, name, owner=label)) not in files:
+                files[path] = _mapped(path)
+            if entry.offset + entry.length > len(files[path]):
+                raise FileError(f"{subject}, up to byte {entry.offset + entry.length}, but that file is shorter.")
+            places[tensor.externalBuffer] = len(tree.buffers)
+            tree.buffers.append(_OutsideBuffer(np.frombuffer(files[path], np.uint8, entry.length, entry.offset)))
+        if tensor.externalBuffer:
+            tensor.buffer, tensor.externalBuffer = places[tensor.externalBuffer], 0
+    tree.externalBuffers = tree.externalBufferGroups = None
+    return tuple(files)
 
 
 def _refuse_impossible_counts(root: Any, size: int, label: str) -> None:

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from ai_edge_litert.interpreter import Delegate
 
 from tensorkind.errors import ModelError
-from tensorkind.models.tflite.graph import operator_type
-from tensorkind.models.tflite.parser import items, read_tflite_model
-from tensorkind.runtimes.litert.segments import Call, Plan, Segment, called_subgraphs
+from tensorkind.models.tflite.parser import items, operator_type, read_tflite_model
+from tensorkind.runtimes.litert.segments import Call, Plan, Segment
 
 
 def load_delegate(settings: Mapping[str, str]) -> Any:
@@ -56,7 +55,8 @@ def measure_share(plan: Plan, interpreter: Any, start: Callable[[bytes], Any]) -
     places = {step.subgraph for step in plan.steps if isinstance(step, Segment)}
     taken: Counter[str] = Counter()
     left = Counter(step.node.name for step in plan.steps if isinstance(step, Call))
-    for place in sorted(places.union(*(called_subgraphs(model, place) for place in places))):
+    places |= model.called_subgraphs(node for place in places for node in items(model.tree.subgraphs[place].operators))
+    for place in sorted(places):
         tree, nodes = copy.copy(model.tree), items(model.tree.subgraphs[place].operators)
         # An interpreter lists the nodes of its first subgraph alone.
         tree.subgraphs, tree.signatureDefs = [tree.subgraphs[place], *tree.subgraphs[1:]], None

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from tensorkind.dtypes import DType, TensorSpec
 from tensorkind.errors import ModelError
 from tensorkind.models.graph import Source
-from tensorkind.models.tflite.graph import operator_type
-from tensorkind.models.tflite.parser import TfliteModel, items, read_tflite_model, schema
+from tensorkind.models.tflite.parser import items, operator_type, read_tflite_model, schema
+from tensorkind.models.tflite.quantization import scale_details
 from tensorkind.runtimes.litert.custom_operators import CustomNode, Kernel
 from tensorkind.runtimes.protocol import Value
 
@@ -46,14 +46,18 @@ def whole(source: Source) -> Plan:
     binding = source.binding
     types = dict(zip(binding.inputs, (spec.dtype for spec in source.inputs), strict=True))
     types |= zip(binding.outputs, binding.output_types, strict=True)
-    return Plan(source.content, (Segment(binding.subgraph, binding.inputs, binding.outputs),), types, {})
+    content = source.content
+    if binding.has_external_buffers:  # the interpreter does not read them
+        model = read_tflite_model(content, source.label)
+        content = model.serialize(model.tree)
+    return Plan(content, (Segment(binding.subgraph, binding.inputs, binding.outputs),), types, {})
 
 
 def divide(source: Source, kernels: Mapping[str, Kernel]) -> Plan:
     model, binding = read_tflite_model(source.content, source.label), source.binding
     main = model.tree.subgraphs[binding.subgraph]
     kinds = [operator_type(code) for code in items(model.tree.operatorCodes)]
-    called = called_subgraphs(model, binding.subgraph)
+    called = model.called_subgraphs(items(main.operators))
     for node in (node for place in called for node in items(model.tree.subgraphs[place].operators)):
         if kinds[node.opcodeIndex] in kernels:
             raise ModelError(
@@ -106,21 +110,6 @@ def divide(source: Source, kernels: Mapping[str, Kernel]) -> Plan:
     )
 
 
-def called_subgraphs(model: TfliteModel, start: int) -> set[int]:
-    """The subgraphs that control flow can reach from `start`."""
-    found: set[int] = set()
-    pending = [start]
-    while pending:
-        for node in items(model.tree.subgraphs[pending.pop()].operators):
-            for options in filter(None, (node.builtinOptions, node.builtinOptions2)):
-                for field, value in vars(options).items():
-                    if "subgraph" in field.lower() or field == "calledComputations":
-                        places = {value} if isinstance(value, int) else set(items(value))
-                        pending += places - found
-                        found |= places
-    return found
-
-
 def _tensors(nodes: Sequence[Any], side: str) -> tuple[int, ...]:
     return tuple(index for node in nodes for index in items(getattr(node, side)) if index >= 0)
 
@@ -131,9 +120,8 @@ def _empty() -> Any:
 
 def _subgraph(main: Any, operators: Sequence[Any], inputs: Sequence[int], outputs: Sequence[int]) -> Any:
     used = {index for side in ("inputs", "outputs", "intermediates") for index in _tensors(operators, side)}
-    for quantization in [main.tensors[index].quantization for index in used]:
-        if quantization and isinstance(quantization.details, schema.BlockwiseQuantizationT):
-            used |= {quantization.details.scales, quantization.details.zeroPoints}
+    for details in filter(None, [scale_details(main.tensors[index]) for index in used]):
+        used |= {details.scales, details.zeroPoints}
     unused = schema.TensorT()
     tensors = [
         tensor if index in used else unused for index, tensor in enumerate(main.tensors[: max(used, default=0) + 1])

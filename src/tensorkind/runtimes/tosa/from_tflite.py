@@ -27,6 +27,7 @@ class ConvertedSession:
         self._model = read_tflite_model(source.content, source.label)
         self._subgraph = self._model.tree.subgraphs[source.binding.subgraph]
         self._has_free_sizes = any(-1 in items(tensor.shapeSignature) for tensor in self._subgraph.tensors)
+        self._has_free_sizes |= any(spec.shape is None for spec in source.inputs)
         self._converted: dict[Shapes, tuple[Source, Session]] = {}
         if not self._has_free_sizes:
             self._converted[tuple(spec.static_shape or () for spec in source.inputs)] = self._convert([])
