@@ -11,16 +11,44 @@ from tensorkind.models.tflite.parser import items, read_tflite_model, schema
 
 KINDS = (
     "bias dropped",
+    "bias doubled",
     "kernel transposed",
+    "kernel shifted",
     "channels reversed",
     "weights 5% off",
     "padding shifted",
     "activation dropped",
+    "activation swapped",
+    "pool swapped",
     "wrong axis",
+    "wrong transpose",
     "wrong epsilon",
     "wrong zero point",
     "wrong scale",
+    "scales shuffled",
 )
+_BIAS_CHANGES = {"bias dropped": np.zeros_like, "bias doubled": lambda bias: bias + bias}
+_SCALE_CHANGES = {
+    "wrong scale": lambda scale: scale * scale.dtype.type(1.5),
+    "scales shuffled": lambda scales: _shuffled(scales) if scales.size > 1 else None,
+}
+_ONNX_ACTIVATIONS = ("Relu", "Sigmoid", "Tanh", "Clip", "Gelu")
+_ONNX_SWAPS = {
+    "activation swapped": {"Relu": "LeakyRelu", "Clip": "Relu", "Gelu": "Relu", "Sigmoid": "Tanh", "Tanh": "Sigmoid"},
+    "pool swapped": {"MaxPool": "AveragePool", "AveragePool": "MaxPool", "GlobalAveragePool": "GlobalMaxPool"},
+}
+_TFLITE_SWAPS = {
+    "activation swapped": {
+        **dict.fromkeys(("RELU6", "LEAKY_RELU", "HARD_SWISH", "GELU", "LOGISTIC"), "RELU"),
+        "RELU": "RELU6",
+        "TANH": "RELU_N1_TO_1",
+    },
+    "pool swapped": {"MAX_POOL_2D": "AVERAGE_POOL_2D", "AVERAGE_POOL_2D": "MAX_POOL_2D", "MEAN": "REDUCE_MAX"},
+}
+# A quantised tensor's range already ends at 6, so RELU in the place of RELU6 would change nothing.
+_FUSED = schema.ActivationFunctionType
+_FUSED_SWAPS = {_FUSED.RELU: _FUSED.RELU6, _FUSED.RELU6: _FUSED.RELU_N1_TO_1}
+_TFLITE_BIAS_POSITIONS = {"CONV_2D": 2, "DEPTHWISE_CONV_2D": 2, "FULLY_CONNECTED": 2, "TRANSPOSE_CONV": 3}
 
 
 @dataclass(frozen=True)
@@ -37,16 +65,22 @@ def _aliases(names, seed):
     return {name: f"{generator.getrandbits(48):012x}" for name in dict.fromkeys(names)} | {"": ""}
 
 
+def _shuffled(values):
+    return np.random.default_rng(0).permutation(values.ravel()).reshape(values.shape)
+
+
 def _changed_weights(kind, weights, spatial, channel):
     """None where the fault does not apply."""
     if kind == "kernel transposed" and spatial and weights.shape[spatial[0]] == weights.shape[spatial[1]] > 1:
         return weights.swapaxes(*spatial)
+    if kind == "kernel shifted" and (axes := [axis for axis in spatial or () if weights.shape[axis] > 1]):
+        return np.roll(weights, 1, axes[-1])
     if kind == "channels reversed" and weights.shape[channel] > 1:
         return np.flip(weights, channel)
     if kind == "weights 5% off" and weights.dtype.kind == "f":
         return weights * weights.dtype.type(1.05)
     if kind == "weights scrambled":
-        return np.random.default_rng(0).permutation(weights.ravel()).reshape(weights.shape)
+        return _shuffled(weights)
     return None
 
 
@@ -67,29 +101,26 @@ class OnnxMutator:
         aliases = self._scramble(site)
         return Mutant(kind, operator, model.SerializeToString(), tensor, aliases[tensor])
 
-    def _source(self, name):
-        """The initializer behind an input."""
-        while name in self.producers and self.producers[name].op_type in ("DequantizeLinear", "Cast", "Reshape"):
-            name = self.producers[name].input[0]
-        return self.stored.get(name)
-
-    def _edit(self, name, change):
-        tensor = self._source(name)
-        values = None if tensor is None else change(numpy_helper.to_array(tensor))
-        if values is not None:
-            tensor.CopyFrom(numpy_helper.from_array(np.asarray(values, order="C"), tensor.name))
-        return values is not None
-
-    def _edit_own(self, node, position, change):
-        """Changes one operator's copy of a constant that others may share."""
-        if len(node.input) <= position or node.input[position] not in self.stored:
+    def _edit(self, node, position, change):
+        """Changes the constant behind an input, for this operator alone. `change` may decline with None."""
+        name = node.input[position] if position < len(node.input) else ""
+        is_shared = sum(name in each.input for each in self.graph.node) > 1
+        if name in self.producers and self.producers[name].op_type in ("DequantizeLinear", "Cast", "Reshape"):
+            return not is_shared and self._edit(self.producers[name], 0, change)
+        values = change(numpy_helper.to_array(self.stored[name])) if name in self.stored else None
+        if values is None:
             return False
-        values = numpy_helper.to_array(self.stored[node.input[position]])
-        node.input[position] += "'"
-        self.graph.initializer.append(
-            numpy_helper.from_array(np.asarray(change(values), values.dtype), node.input[position])
-        )
+        if is_shared:
+            node.input[position] += "'"
+        tensor = self.graph.initializer.add() if is_shared else self.stored[name]
+        tensor.CopyFrom(numpy_helper.from_array(np.asarray(values, order="C"), node.input[position]))
         return True
+
+    def _edit_either(self, node, change):
+        return self._edit(node, 0, change) or self._edit(node, 1, change)
+
+    def _writer(self, name):
+        return self.producers[name].op_type if name in self.producers else None
 
     @staticmethod
     def _attribute(node, name, default=None):
@@ -104,14 +135,16 @@ class OnnxMutator:
 
     def _plant(self, kind, node):
         operator = node.op_type
-        if kind == "bias dropped" and operator in ("Conv", "Gemm", "BatchNormalization", "Add"):
-            return any(
-                self._edit(name, np.zeros_like)
-                for name in node.input[0 if operator == "Add" else 2 :][: 2 if operator == "Add" else 1]
-            )
+        if change := _BIAS_CHANGES.get(kind):
+            if operator == "Add":
+                return self._edit_either(node, lambda bias: change(bias) if bias.size > 1 else None)
+            has_bias = operator in ("Conv", "Gemm", "BatchNormalization", "LayerNormalization")
+            return has_bias and self._edit(node, 2, change)
+        if change := _SCALE_CHANGES.get(kind):
+            return self._change_scale(node, change, is_per_channel=kind == "scales shuffled")
         if operator in ("Conv", "Gemm", "MatMul", "MatMulInteger"):
             spatial = (2, 3) if operator == "Conv" else None
-            if self._edit(node.input[1], lambda w: _changed_weights(kind, w, spatial if w.ndim == 4 else None, 0)):
+            if self._edit(node, 1, lambda w: _changed_weights(kind, w, spatial if w.ndim == 4 else None, 0)):
                 return True
         if kind == "padding shifted" and operator in ("Conv", "MaxPool"):
             pads, mode = self._attribute(node, "pads", [0] * 4), self._attribute(node, "auto_pad")
@@ -119,23 +152,47 @@ class OnnxMutator:
                 return self._set(node, auto_pad="SAME_LOWER")
             moved = [pads[0] + pads[2], pads[1] + pads[3], 0, 0]
             return moved != pads and self._set(node, pads=moved)
-        if kind == "activation dropped" and operator in ("Relu", "Sigmoid", "Tanh", "Clip"):
-            node.op_type = "Identity"
-            del node.input[1:], node.attribute[:]
-            return True
+        if kind == "activation dropped" and operator in _ONNX_ACTIVATIONS:
+            return self._replace(node, "Identity")
+        if operator in _ONNX_SWAPS.get(kind, ()):
+            return self._replace(node, _ONNX_SWAPS[kind][operator])
         if kind == "wrong axis" and operator == "Softmax":
-            return self._set(node, axis=1 if self._attribute(node, "axis", 1) > 1 else 0)
-        if kind == "wrong axis" and operator == "Transpose" and len(order := self._attribute(node, "perm", [])) == 4:
-            return self._set(node, perm=[order[0], order[2], order[1], order[3]])
+            axis = self._attribute(node, "axis", 1)
+            return self._set(node, axis=axis - 1 if axis < 0 else 1 if axis > 1 else 0)
+        if (
+            kind == "wrong transpose"
+            and operator == "Transpose"
+            and len(order := self._attribute(node, "perm", [])) > 2
+        ):
+            del self.graph.value_info[:]  # its shape may change
+            return self._set(node, perm=[order[0], order[2], order[1], *order[3:]])
         if kind == "wrong epsilon" and operator in ("BatchNormalization", "LayerNormalization"):
-            return self._set(node, epsilon=self._attribute(node, "epsilon", 1e-5) * 100)
-        if operator == "QuantizeLinear" and node.input[0] not in self.stored:
-            if kind == "wrong scale":
-                return self._edit_own(node, 1, lambda scale: scale * 1.5)
-            if kind == "wrong zero point":
-                return self._edit_own(node, 2, lambda zero: zero + 10 if zero < 100 else zero - 10)
-        if kind == "wrong scale" and operator in ("Conv", "Gemm") and node.input[1] in self.producers:
-            return self._edit_own(self.producers[node.input[1]], 1, lambda scale: scale * 1.5)
+            # BERT's 1e-12 becomes ONNX's default.
+            return self._set(node, epsilon=max(self._attribute(node, "epsilon", 1e-5) * 100, 1e-5))
+        if kind == "wrong epsilon" and operator == "Add" and self._writer(node.input[0]) == "ReduceMean":
+            return self._edit(node, 1, lambda epsilon: epsilon * 100 if epsilon.size == 1 else None)
+        if kind == "wrong zero point" and operator == "QuantizeLinear" and node.input[0] not in self.stored:
+            return self._edit(node, 2, lambda zero: zero + 10 if zero < 100 else zero - 10)
+        return False
+
+    @staticmethod
+    def _replace(node, operator):
+        window = ("kernel_shape", "strides", "pads", "auto_pad", "ceil_mode")
+        kept = [each for each in node.attribute if each.name in window]
+        node.op_type = operator
+        del node.input[1:], node.attribute[:]
+        node.attribute.extend(kept)
+        return True
+
+    def _change_scale(self, node, change, is_per_channel):
+        """Of an activation, of quantised weights, or a float factor such as that of attention."""
+        if node.op_type == "QuantizeLinear":
+            return node.input[0] not in self.stored and self._edit(node, 1, change)
+        if node.op_type in ("Conv", "Gemm", "MatMul") and self._writer(node.input[1]) == "DequantizeLinear":
+            weights = self.producers[node.input[1]]
+            return weights.input[0] in self.stored and self._edit(weights, 1, change)
+        if node.op_type == "Mul" and (not is_per_channel or "DynamicQuantizeLinear" in map(self._writer, node.input)):
+            return self._edit_either(node, lambda factor: change(factor) if factor.dtype.kind == "f" else None)
         return False
 
     def _scramble(self, seed):
@@ -144,6 +201,8 @@ class OnnxMutator:
         aliases = _aliases([*(each.name for each in described), *(n for node in graph.node for n in node.output)], seed)
         for each in described:
             each.name = aliases[each.name]
+        for each in (graph, *described, *graph.node):
+            del each.metadata_props[:]  # exporters keep the source's names there
         for node in graph.node:
             node.name = aliases[node.output[0]] + "n"
             node.input[:], node.output[:] = [aliases[n] for n in node.input], [aliases[n] for n in node.output]
@@ -193,17 +252,25 @@ class TfliteMutator:
         own.buffer = len(buffers) - 1
         return True
 
+    def _change_scales(self, node, positions, change):
+        """Of the weights and the bias alike: the runtime insists that they match."""
+        indexes = [index for position, index in enumerate(items(node.inputs)) if position in positions and index >= 0]
+        stored = [self.graph.tensors[index].quantization for index in indexes]
+        stored = [each for each in stored if each is not None and each.scale is not None]
+        scales = [change(each.scale) for each in stored]
+        if not scales or any(scale is None for scale in scales):
+            return False
+        for each, scale in zip(stored, scales, strict=True):
+            each.scale = scale
+        return True
+
     def _plant(self, kind, operator, node):
         options, result = node.builtinOptions, self.graph.tensors[node.outputs[0]].quantization
-        if operator in ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"):
-            if kind == "bias dropped":
-                return self._edit(node, 2, np.zeros_like)
-            scales = [self.graph.tensors[index].quantization for index in node.inputs[1:] if index >= 0]
-            if kind == "wrong scale" and scales[0] is not None and scales[0].scale is not None:
-                for each in scales:
-                    if each is not None and each.scale is not None:
-                        each.scale = each.scale * np.float32(1.5)
-                return True
+        if bias := _TFLITE_BIAS_POSITIONS.get(operator):
+            if kind in _BIAS_CHANGES:
+                return self._edit(node, bias, _BIAS_CHANGES[kind])
+            if kind in _SCALE_CHANGES:
+                return self._change_scales(node, (1, bias), _SCALE_CHANGES[kind])
             spatial = None if operator == "FULLY_CONNECTED" else (1, 2)
             channel = 3 if operator == "DEPTHWISE_CONV_2D" else 0
             if self._edit(node, 1, lambda weights: _changed_weights(kind, weights, spatial, channel)):
@@ -220,6 +287,16 @@ class TfliteMutator:
             )
         if kind == "activation dropped" and getattr(options, "fusedActivationFunction", 0):
             options.fusedActivationFunction = 0
+            return True
+        if kind == "activation swapped" and getattr(options, "fusedActivationFunction", 0) in _FUSED_SWAPS:
+            options.fusedActivationFunction = _FUSED_SWAPS[options.fusedActivationFunction]
+            return True
+        if operator in _TFLITE_SWAPS.get(kind, ()):
+            code, codes = getattr(schema.BuiltinOperator, _TFLITE_SWAPS[kind][operator]), self.model.tree.operatorCodes
+            node.opcodeIndex = len(codes)
+            codes.append(schema.OperatorCodeT(deprecatedBuiltinCode=code, builtinCode=code))
+            if kind == "activation swapped":
+                node.builtinOptionsType, node.builtinOptions = schema.BuiltinOptions.NONE, None
             return True
         if kind == "wrong zero point" and result is not None and result.scale is not None and operator != "SOFTMAX":
             if operator in ("RESHAPE", "AVERAGE_POOL_2D", "CONCATENATION"):

@@ -1,153 +1,258 @@
-"""How often is the first fault that `check` reports the one that was planted?
+"""How often does `check` fail a model with one planted fault, and name that fault first?
 
-    python benchmarks/mutations.py CORPUS [--sites N] [--only TEXT]
+    python benchmarks/mutations.py MODELS [--set SET] [--corpus CORPUS] [--only TEXT] [--kind TEXT] [--sites N]
 
-Each mutant is checked, with no flags, against the model that it was made from and against that model's twins in the
-other format or precision. Thresholds were set on the calibration families alone.
+MODELS is the folder that builders/tflite_pairs.py and builders/transformer_pairs.py wrote. A mutant counts if it runs
+and changes any real value that its operator writes on ordinary inputs. It is a hit if the check, with no flags, exits 1
+and its first fault holds the changed operator, grouped with no more products than the honest pair needs there.
 """
 
 import argparse
+import multiprocessing
 import random
-import sys
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from mutants import KINDS, mutator
 
 import tensorkind as tk
-from tensorkind.checking.check import run_check
-from tensorkind.checking.links import End
-from tensorkind.checking.request import Request
 from tensorkind.models.graph import Role
 
-FAMILIES = {
-    "calibration": [
-        ("resnet8_f32.onnx", "resnet8_f32.tflite", "resnet8_int8.tflite", "resnet8_qdq.onnx"),
-        ("keypoint.onnx", "keypoint.tflite"),
-        ("dtln1.onnx", "dtln1.tflite", "dtln1_dynq.tflite"),
-    ],
-    "held out": [
-        ("ultraface_slim.onnx", "ultraface_slim.tflite"),
-        ("blazeface.onnx", "blazeface_fp16.tflite"),
-        ("kws_f32.tflite", "kws_int8.tflite"),
-        ("squeezenet_fp16.onnx",),
-        ("mnist.onnx",),
-        ("micro_speech.tflite",),
-        ("conv_16x8.tflite",),
-        ("ssd_postprocess.tflite",),
-    ],
-}
+# The same network in several formats or precisions. All of them belong to the development set.
+CORPUS_FAMILIES = [
+    ("resnet8_f32.onnx", "resnet8_f32.tflite", "resnet8_int8.tflite", "resnet8_qdq.onnx"),
+    ("keypoint.onnx", "keypoint.tflite"),
+    ("dtln1.onnx", "dtln1.tflite", "dtln1_dynq.tflite"),
+    ("ultraface_slim.onnx", "ultraface_slim.tflite"),
+    ("blazeface.onnx", "blazeface_fp16.tflite"),
+    ("kws_f32.tflite", "kws_int8.tflite"),
+    ("squeezenet_fp16.onnx",),
+    ("mnist.onnx",),
+    ("micro_speech.tflite",),
+    ("conv_16x8.tflite",),
+    ("ssd_postprocess.tflite",),
+]
+EXIT_1 = ("differ", "lossy")
+NOISE_SAMPLES = 4
 
 
-def changes_its_operator(path, mutant, samples):
-    """Whether the mutant runs, and the changed operator's real values differ on the samples that `check` makes."""
-    values = []
-    for content, name in ((path, mutant.original_tensor), (mutant.content, mutant.tensor)):
-        with tk.open(content, threads=1) as model, model.variant(model.graph.rewrite([name])) as program:
-            names = [spec.name for spec in model.graph.inputs]
-            feeds = [dict(zip(names, sample, strict=False)) for sample in samples]
-            model.program.run(feeds[0])
-            results = [result[name] for result in program.run_many(feeds)]
-            encoding = End.of(model.graph, name, results[0]).encoding
-            values.append(np.concatenate([encoding.real(result).ravel() for result in results]))
-    return values[0].shape != values[1].shape or not np.array_equal(*values)
+@dataclass(frozen=True)
+class Target:
+    """A model to plant faults in, and those that its mutants are checked against."""
+
+    name: str
+    column: str  # of the table
+    path: Path
+    references: tuple[Path, ...]
+    inputs: Path | None = None
 
 
-def products(group):
-    return len(group.spans[1].having(Role.DOT, Role.DEPTHWISE))
+@dataclass(frozen=True)
+class Trial:
+    column: str
+    kind: str
+    exits_1: bool = False
+    is_hit: bool = False
 
 
-def is_named(outcome, mutant, honest):
-    """Whether the first fault holds the changed operator, and no more layers than the honest pair groups together.
+def built_targets(folder):
+    for reference in sorted(folder.glob("*/float.*")):
+        is_onnx, family = reference.suffix == ".onnx", reference.parent
+        for path in sorted(family.glob(f"*{reference.suffix}")):
+            if is_onnx or path != reference:
+                column = f"{path.stem} {'transformer' if is_onnx else 'TFLite'}"
+                yield Target(f"{family.name}/{path.name}", column, path, (reference,), family / "inputs.npz")
 
-    That is one, except where a single LSTM faces the matrix products of an unrolled one.
+
+def corpus_targets(folder):
+    for family in CORPUS_FAMILIES:
+        paths = tuple(folder / name for name in family)
+        yield from (Target(f"corpus/{path.name}", "corpus", path, paths) for path in paths)
+
+
+def stored(values, spec):
+    if spec.quantization:
+        limits = np.iinfo(spec.dtype.numpy)
+        values = np.rint(values / spec.quantization.scale + spec.quantization.zero_point).clip(limits.min, limits.max)
+    return values.astype(spec.dtype.numpy)
+
+
+def ordinary_inputs(target, specs):
+    """The real inputs saved with a model. For the corpus: normal noise, or integers from their type's whole range."""
+    if target.inputs:
+        with np.load(target.inputs) as data:
+            rows = zip(*data.values(), strict=True)
+            return [[stored(value[None], spec) for value, spec in zip(row, specs, strict=True)] for row in rows]
+    generator = np.random.default_rng(0)
+
+    def noise(spec):
+        shape, element = [size if isinstance(size, int) else 1 for size in spec.shape], spec.dtype.numpy
+        if spec.dtype.is_integer:
+            return generator.integers(np.iinfo(element).min, np.iinfo(element).max, shape, element, endpoint=True)
+        return generator.standard_normal(shape).astype(element)
+
+    return [[noise(spec) for spec in specs] for _ in range(NOISE_SAMPLES)]
+
+
+def real_values(model, name, samples):
+    """What a tensor holds on the samples, with its scale and zero point applied."""
+    graph = model.graph
+    feeds = [{spec.name: value for spec, value in zip(graph.inputs, sample, strict=False)} for sample in samples]
+    with model.variant(graph.rewrite([name])) as program:
+        values = np.stack([result[name] for result in program.run_many(feeds)])
+    quantization = graph.specs[name].quantization if name in graph.specs else None
+    if quantization and values.dtype.kind in "iu":
+        return (values.astype(np.float64) - quantization.zero_point) * quantization.scale
+    return values
+
+
+def required(graph):
+    return [spec for spec in graph.inputs if spec.required]
+
+
+def counted_mutants(target, kind):
+    """Those that run and change their operator's values, in a seeded order, each with its place and its graph."""
+    source = mutator(target.path)
+    with tk.open(target.path, threads=1) as original:
+        samples = ordinary_inputs(target, required(original.graph))
+        for site in random.Random(f"{target.name} {kind}").sample(range(source.sites), source.sites):
+            mutant = source.mutant(kind, site)
+            if mutant is None or mutant.original_tensor not in original.graph.activations:
+                continue
+            try:
+                with tk.open(mutant.content, threads=1) as model:
+                    model.run(dict(enumerate(samples[0])))
+                    changed = real_values(model, mutant.tensor, samples)
+            except tk.Error:
+                continue  # the runtime itself refuses it
+            if not np.array_equal(real_values(original, mutant.original_tensor, samples), changed, equal_nan=True):
+                yield site, mutant, model.graph
+
+
+def group_of(layer, graph):
+    """The tensors that a layer's operators write, and how many of those operators sum products."""
+    operators, _ = graph.upstream([layer.candidate], layer.reads, follow=graph.activations.__contains__)
+    products = sum(operator.role in (Role.DOT, Role.DEPTHWISE) for operator in operators)
+    return {name for operator in operators for name in operator.outputs}, products
+
+
+def check_honest(target):
+    """For each reference: the verdict, and for each tensor the products in its group.
+
+    That is one, except where, say, a single LSTM faces the matrix products of an unrolled one.
     """
-    if not outcome.result.faults:
-        return False
-    group = outcome.inspection.groups[outcome.result.layers.index(outcome.result.faults[0])]
-    is_inside = any(mutant.tensor in operator.outputs for operator in group.spans[1].operators)
-    return is_inside and products(group) <= max(1, *map(products, honest.inspection.groups))
+    found = {}
+    with tk.open(target.path, threads=1) as model:
+        for reference in target.references:
+            products = Counter()
+            try:
+                report = tk.check(reference, target.path)
+            except tk.Error as error:
+                found[reference] = f"error: {error}", products
+                continue
+            for written, count in (group_of(layer, model.graph) for layer in report.layers):
+                products |= dict.fromkeys(written, count)
+            found[reference] = str(report.verdict), products
+    return found
 
 
-def trials(corpus, family, sites):
-    for name in family:
-        source = mutator(corpus / name)
-        samples = [
-            list(s.feeds[0].values()) for s in run_check(Request(corpus / name, corpus / name)).inspection.samples
-        ]
-        for kind in KINDS:
-            order = random.Random(f"{name} {kind}").sample(range(source.sites), source.sites)
-            found = 0
-            for mutant in filter(None, (source.mutant(kind, site) for site in order)):
-                try:
-                    if not changes_its_operator(corpus / name, mutant, samples):
-                        continue
-                except tk.Error:
-                    continue  # the runtime itself refuses it
-                yield from ((reference, name, mutant) for reference in family)
-                found += 1
-                if found == sites:
-                    break
+def judge(reference, mutant, graph, honest_products):
+    """Whether the check exits 1, whether it is a hit, and what it said."""
+    try:
+        report = tk.check(reference, mutant.content)
+    except tk.Error as error:
+        return False, False, f"error: {error}"
+    exits_1 = report.verdict in EXIT_1
+    if not report.faults:
+        return exits_1, False, f"{report.verdict}, no fault"
+    first = report.faults[0]
+    written, products = group_of(first, graph)
+    is_inside = mutant.tensor in written
+    is_narrow = products <= max(1, honest_products[mutant.original_tensor])
+    place = "elsewhere" if not is_inside else "holds it" if is_narrow else f"holds it among {products} products"
+    said = f"{report.verdict}, first {first.status} is {first.op} {first.candidate} ({place})"
+    return exits_1, exits_1 and is_inside and is_narrow, said
+
+
+def run_trials(arguments, target, kind, honest):
+    trials = []
+    for site, mutant, graph in islice(counted_mutants(target, kind), arguments.sites):
+        for reference in target.references:
+            if arguments.count:
+                trials.append(Trial(target.column, kind))
+                continue
+            exits_1, is_hit, said = judge(reference, mutant, graph, honest[reference][1])
+            trials.append(Trial(target.column, kind, exits_1, is_hit))
+            if is_hit:
+                continue
+            line = f"missed: {kind}, {mutant.operator} {mutant.tensor} at {site} of {target.name}"
+            line += f" against {reference.name}: {said}"
+            if arguments.save:
+                path = arguments.save / f"{target.name} {kind} {site}{target.path.suffix}".replace(" ", "-")
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(mutant.content)
+                line += f"; tensorkind check {reference} {path}"
+            print(line, flush=True)
+    return trials
+
+
+def print_table(trials, cell):
+    columns = [*dict.fromkeys(trial.column for trial in trials), "all"]
+    print("\n| Fault | " + " | ".join(columns) + " |\n" + "|---" * (len(columns) + 1) + "|")
+    for kind in (*KINDS, "all"):
+        if row := [trial for trial in trials if kind in (trial.kind, "all")]:
+            cells = ([trial for trial in row if column in (trial.column, "all")] for column in columns)
+            print(f"| {kind} | " + " | ".join(cell(each) if each else "" for each in cells) + " |")
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", type=Path)
+    parser.add_argument("--set", choices=("development", "held-out", "reserve"), default="development")
+    parser.add_argument("--corpus", type=Path, help="adds the public models to the development set")
+    parser.add_argument("--only", action="append", help="the models whose FAMILY/FILE holds this; may be repeated")
+    parser.add_argument("--kind", action="append", help="the kinds of fault whose name holds this; may be repeated")
+    parser.add_argument("--sites", type=int, default=5, help="mutants for each model and kind, at most")
+    parser.add_argument("--save", type=Path, metavar="DIR", help="writes each missed mutant there")
+    parser.add_argument("--count", action="store_true", help="only counts the mutants; nothing is checked")
+    parser.add_argument("--jobs", type=int, default=1)
+    arguments = parser.parse_args()
+    if arguments.corpus and arguments.set != "development":
+        parser.error("the corpus belongs to the development set")
+    return arguments
+
+
+def is_chosen(name, texts):
+    return not texts or any(text in name for text in texts)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path)
-    parser.add_argument("--sites", type=int, default=3, help="mutants for each model and kind")
-    parser.add_argument("--only", default="", help="the families whose group or first model's name holds this")
-    arguments = parser.parse_args()
-    corpus = arguments.corpus / "models"
-    named, total, failed = Counter(), Counter(), Counter()
-
-    def run(trial):
-        reference, _, mutant = trial
-        try:
-            return trial, run_check(Request(corpus / reference, mutant.content))
-        except tk.Error as error:
-            return trial, error
-
-    verdicts = Counter()
-    for group, families in FAMILIES.items():
-        for family in (family for family in families if arguments.only in f"{group} {family[0]}"):
-            honest = {
-                (a, b): run_check(Request(corpus / a, None if a == b else corpus / b)) for a in family for b in family
-            }
-            verdicts.update(outcome.result.verdict.value for outcome in honest.values())
-            for (reference, name, mutant), outcome in map(run, trials(corpus, family, arguments.sites)):
-                is_error = isinstance(outcome, tk.Error)
-                hit = not is_error and is_named(outcome, mutant, honest[reference, name])
-                for key in ((group, mutant.kind), (group, "all")):
-                    total[key] += 1
-                    named[key] += hit
-                    failed[key] += not is_error and not outcome.result.ok
-                if not hit:
-                    said = (
-                        outcome
-                        if is_error
-                        else [
-                            outcome.result.verdict.value,
-                            *(f"{f.operators[:6]} {f.snr_db:.0f} dB" for f in outcome.result.faults[:2]),
-                        ]
-                    )
-                    print(
-                        f"missed: {mutant.kind}, {mutant.operator} {mutant.original_tensor[-24:]}",
-                        f"in {name} against {reference}: {said}",
-                        file=sys.stderr,
-                    )
-
-    groups = [group for group in FAMILIES if total[group, "all"]]
-    print(
-        "| Fault | " + " | ".join(f"Named first, {group}" for group in groups) + " |\n|---" + "|---" * len(groups) + "|"
-    )
-    for kind in (*KINDS, "all"):
-        print(f"| {kind} | " + " | ".join(f"{named[g, kind]} of {total[g, kind]}" for g in groups) + " |")
-    for group in groups:
-        print(
-            f"\n{group}: {named[group, 'all'] / total[group, 'all']:.1%} named first,",
-            f"{failed[group, 'all'] / total[group, 'all']:.1%} exit 1",
-        )
-    print(f"\nHonest checks: {dict(verdicts)}")
+    arguments = parse_arguments()
+    targets = list(built_targets(arguments.models / arguments.set))
+    if arguments.corpus:
+        targets += corpus_targets(arguments.corpus / "models")
+    targets = [target for target in targets if is_chosen(target.name, arguments.only)]
+    kinds = [kind for kind in KINDS if is_chosen(kind, arguments.kind)]
+    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
+        honest = {} if arguments.count else dict(zip(targets, pool.map(check_honest, targets), strict=True))
+        run = partial(pool.submit, run_trials, arguments)
+        pending = [run(target, kind, honest.get(target)) for target in targets for kind in kinds]
+        trials = [trial for each in pending for trial in each.result()]
+    if not trials:
+        raise SystemExit(f"No mutants: {len(targets)} models and {len(kinds)} kinds of fault were chosen.")
+    if arguments.count:
+        print_table(trials, lambda cell: str(len(cell)))
+        return
+    print_table(trials, lambda cell: f"{sum(trial.is_hit for trial in cell)} of {len(cell)}")
+    hits, failures = (np.mean([getattr(trial, name) for trial in trials]) for name in ("is_hit", "exits_1"))
+    print(f"\n{arguments.set}: {hits:.1%} exit 1 and are named first; {failures:.1%} exit 1\n\nHonest pairs:")
+    for target, found in honest.items():
+        print(f"  {target.name}: " + ", ".join(f"{verdict} with {path.name}" for path, (verdict, _) in found.items()))
 
 
 if __name__ == "__main__":
