@@ -79,7 +79,7 @@ def commands():
 
 
 def scale():
-    weights = tk.load(GPT2)
+    weights = tk.load(GPT2, mmap=True)
     size = sum(array.size for array in weights.values())
     row = weights["wte.weight"].ravel()[:32768]
     rows = []
@@ -156,7 +156,7 @@ def library():
                     lambda: (path.unlink(missing_ok=True), tk.save(path, tensors)),  # noqa: B023
                     lambda: (path.unlink(missing_ok=True), peer_save(path, tensors)),  # noqa: B023
                 ),
-                (lambda: touch(tk.load(path)), lambda: touch(peer_load(path))),  # noqa: B023
+                (lambda: touch(tk.load(path, mmap=True)), lambda: touch(peer_load(path))),  # noqa: B023
             ]:
                 tk.save(path, tensors)
                 best = best_seconds({"own": own, "theirs": theirs}, budget=0.3)

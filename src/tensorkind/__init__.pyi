@@ -7,7 +7,7 @@ from .dtypes import TensorSpec as TensorSpec
 from .dtypes import dtype as dtype
 from .errors import Error as Error
 from .files.convert.conversion import convert as convert
-from .files.diff.files import diff as diff
+from .files.diff.file_diff import diff as diff
 from .files.store import TensorFile as TensorFile
 from .files.store import load as load
 from .files.store import save as save
@@ -15,7 +15,7 @@ from .numerics.arrays import as_array as as_array
 from .numerics.cast import cast as cast
 from .numerics.compare import assert_close as assert_close
 from .numerics.compare import compare as compare
-from .numerics.comparison import Comparison as Comparison
+from .numerics.measures import Comparison as Comparison
 from .numerics.normalize import denormalize as denormalize
 from .numerics.normalize import normalize as normalize
 from .numerics.pack import pack as pack

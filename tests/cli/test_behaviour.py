@@ -88,3 +88,18 @@ def test_inspect_a_model(examples, cli):
     assert "3 Conv" in cli("inspect", examples / "model.onnx").stdout
     assert "head.bias" in cli("inspect", examples / "model.onnx", "head.*").stdout
     assert cli("inspect", examples / "model.onnx", "--for", "winml").returncode == 0
+
+
+@pytest.mark.parametrize("error", ["EOFError", "BrokenPipeError(32, 'gone')", "SystemExit(1)", "KeyError"])
+@pytest.mark.parametrize("traceback", ["", "1"])
+def test_no_failure_exits_as_a_difference_does(error, traceback):
+    script = f"from tensorkind.cli.main import app, main\n@app.command()\ndef fail(): raise {error}\nmain()"
+    environment = os.environ | {"TENSORKIND_TRACEBACK": traceback}
+    result = subprocess.run([sys.executable, "-c", script, "fail"], env=environment, capture_output=True, text=True)
+    assert result.returncode == 2 and result.stderr
+
+
+def test_an_error_that_nobody_reads_is_still_trouble():
+    with subprocess.Popen([*COMMAND, "types", "absent"], stderr=subprocess.PIPE) as process:
+        process.stderr.close()
+    assert process.returncode == 2

@@ -90,8 +90,8 @@ def test_a_data_set_keeps_inputs_and_outputs_apart():
     assert [spec.description for spec in tk.load("set").specs.values()] == ["input"] * 12 + ["output"]
     assert list(tk.load("set")) == list(tensors)
     Path("set/notes.txt").write_text("mine")
-    tk.save("set", {"x": np.ones(1)})
-    assert sorted(file.name for file in Path("set").iterdir()) == ["input_0.pb", "notes.txt"]
+    tk.save("set", tk.load("set"))
+    assert Path("set/notes.txt").read_text() == "mine"
 
 
 def test_numpy_reads_our_files_and_we_read_its(any_values, assert_same):
@@ -186,7 +186,7 @@ def test_json_as_other_programs_write_it():
 
 def test_loading_maps_the_file():
     tk.save("a.safetensors", {"w": np.ones(1 << 20, np.float32)})
-    file = tk.load("a.safetensors")
+    file = tk.load("a.safetensors", mmap=True)
     assert np.shares_memory(file["w"], file["w"])
     tk.save("a.safetensors", {"v": file["w"]})
     assert file["w"].sum() == tk.load("a.safetensors")["v"].sum() == 1 << 20

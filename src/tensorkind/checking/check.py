@@ -20,7 +20,7 @@ from tensorkind.checking.sides import Sample, Side, both
 from tensorkind.checking.tally import Tally
 from tensorkind.checking.verdict import OutputJudge, missing_output, verdict_of
 from tensorkind.errors import InputError, ModelError, WorkerDiedError
-from tensorkind.files.jobs import CORES
+from tensorkind.jobs import CORES
 from tensorkind.models.graph import Role
 from tensorkind.numerics.compare import compare
 from tensorkind.runtimes.registry import Choice

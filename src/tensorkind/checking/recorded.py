@@ -11,7 +11,7 @@ from tensorkind.checking.inputs.supplied import load_flat, split_value
 from tensorkind.checking.sides import Run, Sample, Side, Values
 from tensorkind.dtypes import TensorSpec, dtype
 from tensorkind.errors import FileError, InputError
-from tensorkind.files.store import TensorFile, is_tensor_file, load
+from tensorkind.files.store import TensorFile, is_tensor_file, peek
 from tensorkind.models.graph import Graph, Operator, Role, Source
 
 METADATA_KEY = "tensorkind.recording"
@@ -133,7 +133,7 @@ def _read(path: Path, model: Graph) -> tuple[Mapping[str, Array], dict[str, Tens
     is_folder_of_dumps = path.is_dir() and not any(path.glob("*.pb"))
     files = sorted(filter(is_tensor_file, path.iterdir())) if is_folder_of_dumps else [path]
     values, specs, manifest = {}, {}, None
-    for file in map(load, files):
+    for file in map(peek, files):
         manifest = Manifest.read(file)
         for key in file:
             name = key if key and not file.untyped else file.path.stem

@@ -20,8 +20,8 @@ from tensorkind.checking.settings import Feeding
 from tensorkind.checking.sides import REFERENCE, ModelSide, Sample, Values
 from tensorkind.dtypes import TensorSpec, dtype
 from tensorkind.errors import InputError
-from tensorkind.files.atomic import refuse_overwrite
 from tensorkind.files.formats import table as formats
+from tensorkind.files.outputs import check_tensor_output, refuse_overwrite
 from tensorkind.files.store import save
 from tensorkind.models.graph import Graph
 from tensorkind.numerics.compare import compare
@@ -66,7 +66,7 @@ def record(
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Recording:
     path = Path(output)
-    holds_one = formats.for_writing(path).single
+    holds_one = check_tensor_output(path).single
     with ExitStack() as stack:
         side = ModelSide(REFERENCE, stack.enter_context(open_model(model, signature=signature, timeout=timeout)))
         side.load()

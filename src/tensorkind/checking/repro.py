@@ -13,7 +13,9 @@ from tensorkind.checking.results import Layer
 from tensorkind.checking.settings import Feeding
 from tensorkind.checking.sides import CANDIDATE, REFERENCE, ModelSide, Values
 from tensorkind.dtypes import TensorSpec, dtype
-from tensorkind.files.atomic import atomic_folder, refuse_overwrite
+from tensorkind.errors import FileError
+from tensorkind.files.atomic import atomic_folder, require_writable
+from tensorkind.files.outputs import refuse_overwrite
 from tensorkind.files.store import save
 from tensorkind.models.graph import Graph, Source
 from tensorkind.numerics.compare import compare
@@ -24,6 +26,17 @@ _WRITTEN = [
 ]
 
 
+def check_repro_folder(folder: str | os.PathLike[str]) -> None:
+    """Raises FileError unless everything that `write_repro` would replace is from an earlier reproduction."""
+    require_writable(folder, folder=True)
+    for found in (path for pattern in _WRITTEN for path in Path(folder).glob(pattern)):
+        script = found.with_name("reproduce.sh")
+        # The notes name every file but themselves and the script.
+        said = b"".join(file.read_bytes() for file in (script, found.with_name("README.txt")) if file.is_file())
+        if b"tensorkind check" not in said or found.name.encode() not in said + b"README.txt reproduce.sh":
+            raise FileError(f"Cannot write {folder}: {found} is not from an earlier --repro. Choose another folder.")
+
+
 def write_repro(outcome: Outcome, folder: str | os.PathLike[str], feeding: Feeding) -> list[str]:
     """Returns a command for each fault that was written, to be run in its own folder."""
     inspection = outcome.inspection
@@ -31,6 +44,7 @@ def write_repro(outcome: Outcome, folder: str | os.PathLike[str], feeding: Feedi
     if inspection is None or not faults:
         return []
     groups = {group.link.candidate.name: group for group in inspection.groups}
+    check_repro_folder(folder)
     inputs = files_read([side.graph for side in outcome.sides], feeding)
     for earlier in (path for pattern in _WRITTEN for path in Path(folder).glob(pattern)):
         refuse_overwrite(earlier, *inputs)

@@ -11,7 +11,7 @@ from tensorkind.checking.planning import Plan
 from tensorkind.checking.settings import Tolerance
 from tensorkind.checking.sides import Side, Values, both
 from tensorkind.checking.tally import Tally
-from tensorkind.files.jobs import executor, ordered_map
+from tensorkind.jobs import executor, ordered_map
 
 Progress = Callable[[int, int], None]
 OpenSides = Callable[[ExitStack], tuple[Side, Side]]

@@ -11,8 +11,7 @@ from tensorkind.checking.links import Link
 from tensorkind.checking.settings import Tolerance
 from tensorkind.checking.sides import Values
 from tensorkind.dtypes import format_shape
-from tensorkind.numerics.compare import compare
-from tensorkind.numerics.comparison import Comparison
+from tensorkind.numerics.compare import Comparison, compare
 
 _WORST_KEPT = 32
 

@@ -56,6 +56,14 @@ def command(
 
     if as_json and markdown:
         raise InputError("--json and --markdown both go to standard output; choose one.")
+    if html:
+        from tensorkind.files.outputs import check_page_output
+
+        check_page_output(html)
+    if repro:
+        from tensorkind.checking.repro import check_repro_folder
+
+        check_repro_folder(repro)
     request = Request(
         reference,
         candidate,
@@ -73,7 +81,8 @@ def command(
     result = outcome.result
     if html:
         from tensorkind.checking.recording import files_read
-        from tensorkind.files.atomic import atomic_file, refuse_overwrite
+        from tensorkind.files.atomic import atomic_file
+        from tensorkind.files.outputs import refuse_overwrite
         from tensorkind.reports.check.html import check_html
 
         refuse_overwrite(html, *files_read([side.graph for side in outcome.sides], request.feeding))

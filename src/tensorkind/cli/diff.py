@@ -21,7 +21,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Compare two tensor files. Exits with 0 if they agree, 1 if they differ, and 2 on trouble."""
-    from tensorkind.files.diff.files import diff
+    from tensorkind.files.diff.file_diff import diff
     from tensorkind.reports.files.diff import diff_document, diff_lines
 
     with progress("Comparing") as advance:

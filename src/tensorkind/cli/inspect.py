@@ -42,7 +42,7 @@ def command(
         return
     from tensorkind.reports.files.contents import listing, listing_document
 
-    opened = load(file, dtype=dtype, shape=parse_sizes(shape))
+    opened = load(file, dtype=dtype, shape=parse_sizes(shape), mmap=True)
     with progress("Reading") as advance:
         describe = listing_document if as_json else listing
         described = describe(opened, names=names or (), values=values, progress=advance)

@@ -6,13 +6,13 @@ import os
 import signal
 import sys
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from tensorkind.errors import Error
 
-EXIT_TROUBLE = 2
+EXIT_DIFFERENT, EXIT_TROUBLE = 1, 2
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 # Each is a module of this package with a function `command`, or a Typer `app` if it has subcommands.
 SUBCOMMANDS = ("check", "run", "diff", "convert", "inspect", "types", "runtimes")
@@ -50,25 +50,44 @@ def _options(
 
 
 def main() -> None:
-    from tensorkind.cli.output import print_error
-
-    # Unwinding, rather than dying at once, removes temporary files and stops workers.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for name in ("SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)
+        if number and signal.getsignal(number) is not signal.SIG_IGN:  # as it is under nohup
+            signal.signal(number, _unwind)
     # A short run is mostly imports, which idle BLAS threads and the cycle collector would slow by tenths of a second.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
     try:
         app(prog_name="tensorkind")
-    except (Error, OSError) as error:
-        print_error(str(error))
-        sys.exit(EXIT_TROUBLE)
-    except MemoryError as error:
-        print_error(f"Out of memory. {error}")
-        sys.exit(EXIT_TROUBLE)
-    except Exception as error:
-        # Python would exit with 1, which scripts read as "the models differ".
-        if os.environ.get("TENSORKIND_TRACEBACK"):
+    except SystemExit as stop:
+        if stop.code != EXIT_DIFFERENT or isinstance(stop.__context__, typer.Exit):
             raise
-        print_error(f"Internal error: {error!r}. Please report it; TENSORKIND_TRACEBACK=1 shows where it arose.")
+        # No command asked for this status. Typer gives it for an EOFError and a broken pipe.
+        error = stop.__context__ or stop
+        _fail(error.__cause__ or error)
+    except Exception as error:
+        _fail(error)
+
+
+def _unwind(number: int, _frame: object) -> None:
+    """Unwinding, rather than dying at once, removes temporary files and stops workers."""
+    signal.signal(number, lambda *_: None)  # a closing terminal sends SIGHUP twice
+    sys.exit(128 + number)
+
+
+def _fail(error: BaseException) -> NoReturn:
+    """Python would exit with 1, which scripts read as "they differ"."""
+    from tensorkind.cli.output import print_error
+
+    try:
+        if isinstance(error, Error | OSError):
+            print_error(str(error))
+        elif isinstance(error, MemoryError):
+            print_error(f"Out of memory. {error}")
+        elif os.environ.get("TENSORKIND_TRACEBACK"):
+            sys.excepthook(type(error), error, error.__traceback__)
+        else:
+            print_error(f"Internal error: {error!r}. Please report it; TENSORKIND_TRACEBACK=1 shows where it arose.")
+    finally:
         sys.exit(EXIT_TROUBLE)

@@ -4,28 +4,37 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+    from tensorkind.jobs import Progress
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
-# Called with the work done so far and the total.
-Advance = Callable[[int, int], None]
 
 
 def write(text: str) -> None:
-    """Prints to standard output. A reader that has left, as `head` does, does not change the exit status."""
-    encoding = sys.stdout.encoding or "utf-8"
+    _put(sys.stdout, text)
+
+
+def _put(stream: TextIO | None, text: str) -> None:
+    """A reader that has left, as `head` does, or that never was, does not change the exit status."""
+    if stream is None:
+        return
+    encoding = stream.encoding or "utf-8"
     try:
-        sys.stdout.write(text.encode(encoding, "replace").decode(encoding))
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        stream.write(text.encode(encoding, "replace").decode(encoding))
+        stream.flush()
+    except OSError as error:
+        # Python flushes once more as it exits, and would then give a status of its own.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise
 
 
 def show(*renderables: RenderableType) -> None:
@@ -43,7 +52,7 @@ def show_json(document: object) -> None:
 def print_note(message: str) -> None:
     from tensorkind.reports.text import printable
 
-    print(printable(message), file=sys.stderr)
+    _put(sys.stderr, printable(message) + "\n")
 
 
 def print_error(message: str) -> None:
@@ -51,14 +60,14 @@ def print_error(message: str) -> None:
 
 
 @contextmanager
-def progress(label: str) -> Iterator[Advance]:
+def progress(label: str) -> Iterator[Progress]:
     """A bar on standard error, if that is a terminal, which vanishes when the work is done."""
-    if not sys.stderr.isatty():
+    if not (sys.stderr and sys.stderr.isatty()):
         yield lambda done, total: None
         return
     from rich.console import Console
-    from rich.progress import Progress
+    from rich.progress import Progress as Bar
 
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    with Bar(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -15,29 +15,31 @@ PathLike = str | os.PathLike[str]
 _TEMPORARY = ".tensorkind-{}.tmp"
 
 
-def refuse_overwrite(output: PathLike, *inputs: PathLike) -> None:
-    """Raises FileError if `output` is one of `inputs`, under any name or link."""
-    target = Path(output).expanduser()
-    if not target.exists():
-        return
-    for source in map(Path, inputs):
-        if source.exists() and target.samefile(source):
-            raise FileError(f"{output} is the input {source}, which is never overwritten; choose another output.")
+def require_writable(path: PathLike, *, folder: bool = False) -> None:
+    """Raises FileError now if a file, or a folder, could not be put at `path` later."""
+    with _naming(path):
+        target = Path(path).expanduser().resolve()
+        if target.exists() and not (target.is_dir() if folder else target.is_file()):
+            found = "a folder" if target.is_dir() else "a file" if target.is_file() else "not a regular file"
+            raise FileError(f"Cannot write {'the folder ' * folder}{path}: it is {found}.")
+        if not os.access(target if target.is_dir() else target.parent, os.W_OK):
+            raise PermissionError("its folder is not writable")
 
 
 @contextmanager
 def atomic_file(path: PathLike) -> Iterator[BinaryIO]:
     """A binary file that replaces `path` when the block ends without an error. A link is written through."""
+    require_writable(path)
     with _naming(path):
         target = Path(path).expanduser().resolve()
-        if target.exists() and not target.is_file():
-            raise FileError(f"Cannot write {path}: it is {'a folder' if target.is_dir() else 'not a regular file'}.")
         temporary = _temporary_in(target.parent)
         try:
             with temporary.open("xb") as file:
                 if target.exists():
                     shutil.copymode(target, temporary)
                 yield file
+            if target.exists():
+                _sync(temporary)
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)
@@ -49,10 +51,9 @@ def atomic_folder(path: PathLike, *, replaces: Iterable[str] = ()) -> Iterator[P
 
     If `path` exists, its files stay unless a new one has the same name or they match a glob in `replaces`.
     """
+    require_writable(path, folder=True)
     with _naming(path):
         target = Path(path).expanduser().resolve()
-        if target.exists() and not target.is_dir():
-            raise FileError(f"Cannot write the folder {path}: it is a file.")
         temporary = _temporary_in(target if target.exists() else target.parent)
         try:
             temporary.mkdir()
@@ -75,6 +76,8 @@ def _merge(staged: Path, target: Path, replaces: Iterable[str]) -> None:
     new = sorted(file.relative_to(staged) for file in staged.rglob("*") if file.is_file())
     stale = {file.relative_to(target) for pattern in replaces for file in target.glob(pattern)}
     old = [name for name in stale.union(new) if (target / name).is_file() and name.parts[0] != staged.name]
+    for name in new if old else ():
+        _sync(staged / name)
     # Old files are set aside rather than overwritten, so that an interruption can put them back.
     moves = [(target / name, _temporary_in(staged)) for name in old] + [(staged / name, target / name) for name in new]
     started = []
@@ -88,6 +91,13 @@ def _merge(staged: Path, target: Path, replaces: Iterable[str]) -> None:
             if not os.path.lexists(source):
                 destination.rename(source)
         raise
+
+
+def _sync(path: Path) -> None:
+    """A rename can reach the disk before the data does, and a power cut would then lose the old file and the new."""
+    # Windows syncs only a file that is open for writing; elsewhere the file may be read-only by now.
+    with path.open("r+b" if os.name == "nt" else "rb") as file:
+        os.fsync(file.fileno())
 
 
 def _temporary_in(folder: Path) -> Path:

@@ -15,7 +15,7 @@ from tensorkind.errors import InputError
 Bytes: TypeAlias = NDArray[np.uint8]
 
 # A mapping keeps its file open, and a folder may hold more small files than a process may have open.
-_MAP_FROM = 1 << 18
+MAP_FROM = 1 << 18
 _RESIDENT_BYTES = 32 << 20
 _SPOOL_BYTES = 16 << 20
 
@@ -35,7 +35,7 @@ class Buffer:
 
     @classmethod
     def of_file(cls, file: IO[bytes]) -> Buffer:
-        small = file.seek(0, os.SEEK_END) < _MAP_FROM
+        small = file.seek(0, os.SEEK_END) < MAP_FROM
         file.seek(0)
         return cls(file.read() if small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 

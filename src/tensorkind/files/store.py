@@ -6,19 +6,25 @@ import operator
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
+
 from tensorkind.dtypes import DTypeLike, TensorSpec, format_shape
 from tensorkind.dtypes import dtype as find_dtype
 from tensorkind.errors import Error, FileError, InputError, suggest
 from tensorkind.files import notes
+from tensorkind.files.buffers import MAP_FROM
 from tensorkind.files.formats import table as formats
 from tensorkind.files.limits import blaming, checked_shape, subject
 from tensorkind.files.locate import locate
+from tensorkind.files.outputs import check_tensor_output
 from tensorkind.files.tensors import Contents, Hint, Tensor, Value
 
 
@@ -29,13 +35,13 @@ class MissingTensorError(Error, KeyError):
 
 
 class TensorFile(Mapping[str, Value]):
-    """A file's tensors by name, each read when it is asked for. Arrays that map the file are read-only.
+    """A file's tensors by name, each read when it is asked for.
 
     A tensor without a name, as in most .npy files, has the key "". In a test_data_set folder a spec's description
     is "input" or "output". `untyped` says that the file does not give its own type and shape.
     """
 
-    def __init__(self, path: Path, file_format: formats.Format, contents: Contents) -> None:
+    def __init__(self, path: Path, file_format: formats.Format, contents: Contents, *, mmap: bool) -> None:
         self.path = path
         self.format = file_format
         self.metadata: Mapping[str, str] = MappingProxyType(dict(contents.metadata))
@@ -45,11 +51,21 @@ class TensorFile(Mapping[str, Value]):
         if len(self.tensors) < len(contents.tensors):
             repeated, _ = Counter(tensor.name for tensor in contents.tensors).most_common(1)[0]
             raise InputError(f"it has two tensors named {repeated!r:.200}")
+        self._mmap = mmap
+        stamps = () if mmap else ((file, file.stat()) for file in {path.absolute(), *map(Path.absolute, self.parts)})
+        # Smaller files were read whole, unless a model's parser opened them.
+        self._stamps = {file: was for file, was in stamps if file_format.model or was.st_size >= MAP_FROM}
 
     @cached_property
     def specs(self) -> Mapping[str, TensorSpec]:
+        self.require_unchanged()
         with blaming(self.path):
-            return MappingProxyType({name: tensor.spec for name, tensor in self.tensors.items()})
+            specs = {name: tensor.spec for name, tensor in self.tensors.items()}
+        if not self._mmap:
+            specs |= {
+                name: replace(s, quantization=deepcopy(s.quantization)) for name, s in specs.items() if s.quantization
+            }
+        return MappingProxyType(specs)
 
     @property
     def nbytes(self) -> int:
@@ -59,11 +75,24 @@ class TensorFile(Mapping[str, Value]):
     def __getitem__(self, name: str) -> Value:
         if name not in self.tensors:
             raise MissingTensorError(f"{self.path} has no tensor {name!r}.{suggest(str(name), self.tensors)}")
+        self.require_unchanged()
         try:
-            return self.tensors[name].value()
+            value = self.tensors[name].value()
         except Exception:
             with blaming(self.path):  # entered only now, as it costs more than mapping a small tensor
                 raise
+        if not self._mmap:
+            value = value.copy("K") if isinstance(value, np.ndarray) else deepcopy(value)
+            self.require_unchanged()
+        return value
+
+    def require_unchanged(self) -> None:
+        """Raises FileError if a file was rewritten in place. One that was replaced or removed can still be read."""
+        for file, was in self._stamps.items():
+            with suppress(FileNotFoundError):
+                now = file.stat()
+                if now.st_ino == was.st_ino and (now.st_size, now.st_mtime_ns) != (was.st_size, was.st_mtime_ns):
+                    raise FileError(f"{file} has changed since it was loaded; load it again.")
 
     def __contains__(self, name: object) -> bool:
         return name in self.tensors
@@ -85,19 +114,35 @@ def is_tensor_file(path: str | os.PathLike[str]) -> bool:
 
 
 def load(
-    path: str | os.PathLike[str], *, dtype: DTypeLike | None = None, shape: Sequence[int] | None = None
+    path: str | os.PathLike[str],
+    *,
+    dtype: DTypeLike | None = None,
+    shape: Sequence[int] | None = None,
+    mmap: bool = False,
 ) -> TensorFile:
     """Opens a tensor file, a folder, a model's weights or an image.
 
     `dtype` and `shape`, which may hold one -1, describe a raw or text file. Without them raw bytes are uint8, and
     text is int64 or float64 in the shape of its rows.
+
+    Arrays are the caller's own. With `mmap` they are read-only views of the file where it allows that, and the file
+    must then not be rewritten while they are in use.
     """
     hint = Hint(None if dtype is None else find_dtype(dtype), None if shape is None else _hinted_shape(shape))
+    return read(path, hint, mmap=mmap)
+
+
+def peek(path: str | os.PathLike[str]) -> TensorFile:
+    """Maps a file that, if it proves `untyped`, will be loaded again with a type. Doubts about text wait until then."""
+    return read(path, Hint(provisional=True))
+
+
+def read(path: str | os.PathLike[str], hint: Hint, *, mmap: bool = True) -> TensorFile:
     with blaming(path):
         located = locate(path)
         file_format = formats.for_reading(located)
         contents = notes.decode(file_format.read(located, hint))
-        return TensorFile(located, file_format, _described(contents, hint))
+        return TensorFile(located, file_format, _described(contents, hint), mmap=mmap)
 
 
 def save(
@@ -113,6 +158,7 @@ def save(
     """
     with blaming(path, "write"):
         if isinstance(tensors, TensorFile):
+            tensors.require_unchanged()
             listed = list(tensors.tensors.values())
             metadata = tensors.metadata if metadata is None else metadata
         else:
@@ -130,18 +176,15 @@ def save(
     write(path, Contents(listed, metadata))
 
 
-def write(path: str | os.PathLike[str], contents: Contents, file_format: formats.Format | None = None) -> None:
-    target = Path(path).expanduser()
-    if target.parts[:1] == ("hf:",):
-        raise FileError(f"Cannot write {path}: the hub is only read from. Write a local file and upload that.")
-    file_format = file_format or formats.for_writing(target)
+def write(path: str | os.PathLike[str], contents: Contents) -> None:
+    file_format = check_tensor_output(path)
     with blaming(path, "write"):
         if file_format.single and len(contents.tensors) != 1:
             raise InputError(
                 f"a {file_format.title} file holds one tensor, not {len(contents.tensors)}; "
                 "choose one with --only, or use .safetensors or .npz"
             )
-        file_format.write(target, contents)
+        file_format.write(Path(path).expanduser(), contents)
 
 
 def _hinted_shape(shape: Sequence[int]) -> tuple[int, ...]:
@@ -157,7 +200,7 @@ def _described(contents: Contents, hint: Hint) -> Contents:
     if any(tensor.opaque for tensor in contents.tensors):
         tensors = [notes.as_items(t, hint.dtype) if t.opaque and hint.dtype else t for t in contents.tensors]
         return replace(contents, tensors=tensors, untyped=True)
-    if contents.untyped or hint == Hint():
+    if contents.untyped or (hint.dtype is None and hint.shape is None):
         return contents
     for tensor in contents.tensors:
         wanted = TensorSpec(tensor.dtype, hint.shape and tuple(None if dim == -1 else dim for dim in hint.shape))

@@ -9,15 +9,13 @@ from typing import BinaryIO, TypeVar
 
 import numpy as np
 
-from tensorkind.files.jobs import executor, ordered_map
 from tensorkind.files.tensors import Tensor
 from tensorkind.files.values import SPAN, Values, spans
+from tensorkind.jobs import executor, ordered_map
 from tensorkind.numerics.threads import get_threads
 
 Subject = TypeVar("Subject")
 Result = TypeVar("Result")
-# Called with the elements done so far and the total.
-Progress = Callable[[int, int], None]
 
 _BATCH_ELEMENTS = 4 * SPAN
 # Threads only contend for the interpreter lock on pieces smaller than this.

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorkind.dtypes import Kind
-from tensorkind.files.codes import native_piece
-from tensorkind.files.scaled import dequantized
-from tensorkind.files.streaming import Progress, map_pieces
+from tensorkind.files.narrow_floats import native_piece
+from tensorkind.files.quantized import dequantized
+from tensorkind.files.streaming import map_pieces
 from tensorkind.files.tensors import Tensor
 from tensorkind.files.values import Values
+from tensorkind.jobs import Progress
 from tensorkind.numerics.arrays import Array, as_parts, part_type
 from tensorkind.numerics.stats import Stats, stats
 

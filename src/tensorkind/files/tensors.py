@@ -161,3 +161,4 @@ class Hint:
 
     dtype: DType | None = None
     shape: tuple[int, ...] | None = None
+    provisional: bool = False  # the values will not be used, so ambiguous text is no error

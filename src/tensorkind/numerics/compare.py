@@ -13,7 +13,7 @@ from tensorkind.dtypes import DType, FloatFormat, Kind
 from tensorkind.dtypes import dtype as find_dtype
 from tensorkind.errors import DTypeError, InputError, MismatchError
 from tensorkind.numerics.arrays import Array, ArrayLike, as_array, as_parts, index_of
-from tensorkind.numerics.comparison import Comparison, Energies
+from tensorkind.numerics.measures import Comparison, Energies
 from tensorkind.numerics.tiles import Kernel, run_tiles
 from tensorkind.numerics.vectors import format_value
 

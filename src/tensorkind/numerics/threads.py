@@ -18,6 +18,11 @@ _jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
 _helpers: list[threading.Thread] = []
 
 
+def core_count() -> int:
+    """The CPUs that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def set_threads(limit: int | None) -> None:
     """Limits the threads that one call may use. None restores the default."""
     global _limit
@@ -31,7 +36,7 @@ def get_threads() -> int:
 
     The limit is that of `set_threads`, or else the environment variable TENSORKIND_THREADS.
     """
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cpus = core_count()
     limit = str(_limit or os.environ.get("TENSORKIND_THREADS") or cpus)
     if not limit.isdecimal() or int(limit) < 1:
         raise InputError(f"TENSORKIND_THREADS is {limit!r}; expected a whole number from 1.")

@@ -9,7 +9,7 @@ from typing import Self
 
 from tensorkind.dtypes import TensorSpec
 from tensorkind.errors import InputError, ModelError
-from tensorkind.files.jobs import CORES
+from tensorkind.jobs import CORES
 from tensorkind.models.formats import read_graph
 from tensorkind.models.graph import Graph, Source
 from tensorkind.runtimes.feeds import Feeds, arrange, position_of

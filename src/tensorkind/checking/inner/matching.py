@@ -20,8 +20,7 @@ from tensorkind.checking.sides import Values
 from tensorkind.checking.tally import decibels
 from tensorkind.dtypes import Kind, dtype
 from tensorkind.models.graph import Role
-from tensorkind.numerics.compare import compare
-from tensorkind.numerics.comparison import Comparison
+from tensorkind.numerics.compare import Comparison, compare
 
 Seen = Sequence[tuple[Values, Values]]  # both sides' tensors, for a few samples
 Structures = tuple[Structure, Structure]

@@ -19,7 +19,7 @@ from tensorkind.dtypes import Kind, Quantization, TensorSpec, dtype, format_shap
 from tensorkind.errors import FileError, InputError, suggest
 from tensorkind.files.formats.table import IMAGE, RAW, by_suffix
 from tensorkind.files.locate import locate
-from tensorkind.files.store import is_tensor_file, load
+from tensorkind.files.store import is_tensor_file, load, peek
 from tensorkind.numerics.arrays import as_array
 from tensorkind.numerics.quantize import dequantize
 from tensorkind.numerics.quantized import Quantized
@@ -34,11 +34,11 @@ def split_value(value: Array | Quantized) -> tuple[Array, Quantization | None]:
 def load_flat(path: Path, spec: TensorSpec) -> Array:
     """A raw or text file in the tensor's type. Text for a quantised tensor may hold real numbers instead."""
     try:
-        (value,) = load(path, dtype=spec.dtype).values()
+        (value,) = load(path, dtype=spec.dtype, mmap=True).values()
     except FileError:
         if spec.quantization is None or by_suffix(path) is RAW:
             raise
-        (value,) = load(path, dtype="float32").values()
+        (value,) = load(path, dtype="float32", mmap=True).values()
     return split_value(value)[0]
 
 
@@ -82,7 +82,7 @@ class Supply:
         slot, quantization, how = self.slot, None, ""
         is_flat = False
         if isinstance(self.origin, Path):
-            file = load(self.origin)
+            file = peek(self.origin)
             is_flat = file.untyped
             values, quantization = (
                 (load_flat(self.origin, slot.pair.reference), None) if is_flat else split_value(file[self.key])
@@ -131,7 +131,7 @@ class FolderSupply:
         return [self._read(self.paths[index]) for index in indices]
 
     def _read(self, path: Path) -> Given:
-        supply = Supply(self.slot, str(path), path, next(iter(load(path)), "") if self.key is None else self.key)
+        supply = Supply(self.slot, str(path), path, next(iter(peek(path)), "") if self.key is None else self.key)
         if len(supply) != 1:
             raise InputError(f"{path} holds {len(supply)} samples; in a folder, each file is one.")
         return supply.read(range(1))[0]
@@ -238,7 +238,7 @@ def gather(
         def supply(slot: Slot, key: str, path: Path = first, label: str = label) -> Supply:
             return Supply(slot, f"{label}" if len(keys) == 1 else f"{label}:{key}", path, key, splits_batches)  # noqa: B023
 
-        file = load(first)
+        file = peek(first)
         keys = [key for key, spec in file.specs.items() if spec.description != "output"]
         for place, key in _assign(keys, open_slots, supply, label).items():
             in_folder = FolderSupply(slots[place], label, samples, key if len(file) > 1 else None)

@@ -11,15 +11,14 @@ import numpy as np
 from tensorkind.dtypes import SCALARS, DType, Kind
 from tensorkind.errors import InputError
 from tensorkind.files.buffers import Bytes
-from tensorkind.files.codes import is_plain_float, recode, widened
 from tensorkind.files.limits import subject
-from tensorkind.files.scaled import dequantized, in_blocks
+from tensorkind.files.narrow_floats import is_plain_float, recode, widened
+from tensorkind.files.quantized import dequantized, in_blocks
 from tensorkind.files.tensors import Tensor
 from tensorkind.files.values import ArrayValues, Values
 from tensorkind.numerics.arrays import Array, as_parts, index_of, part_type
 from tensorkind.numerics.cast import cast
-from tensorkind.numerics.compare import compare
-from tensorkind.numerics.comparison import Comparison
+from tensorkind.numerics.compare import Comparison, compare
 from tensorkind.numerics.quantized import BlockScheme
 from tensorkind.numerics.rules import Overflow, Rounding, overflow_choices
 

@@ -13,17 +13,16 @@ from pathlib import Path
 from tensorkind.dtypes import DTypeLike, Kind
 from tensorkind.dtypes import dtype as find_dtype
 from tensorkind.errors import DTypeError, InputError
-from tensorkind.files.atomic import refuse_overwrite
 from tensorkind.files.buffers import Bytes
 from tensorkind.files.convert.changes import ErrorTally, Retyping, can_retype, retyped, transposed
 from tensorkind.files.formats import table as formats
-from tensorkind.files.jobs import executor, ordered_map
 from tensorkind.files.limits import blaming
+from tensorkind.files.outputs import check_tensor_output, refuse_overwrite
 from tensorkind.files.selection import select
 from tensorkind.files.store import TensorFile, load, write
-from tensorkind.files.streaming import Progress
 from tensorkind.files.tensors import Contents, Tensor
 from tensorkind.files.values import Values
+from tensorkind.jobs import Progress, executor, ordered_map
 from tensorkind.numerics.arrays import Array, part_type
 from tensorkind.numerics.quantized import BLOCK_SCHEMES
 from tensorkind.numerics.rules import Overflow, Rounding, cast_rule
@@ -93,7 +92,7 @@ def convert(
     retyping = _retyping(to, rounding, overflow)
     if (include or exclude) and to is None and axes is None:
         raise InputError("--include and --exclude limit what --to and --axes change; to pick tensors, use --only.")
-    file = load(source, dtype=dtype, shape=shape)
+    file = load(source, dtype=dtype, shape=shape, mmap=True)
     if dtype is None and (file.format is formats.RAW or any(tensor.opaque for tensor in file.tensors.values())):
         raise InputError(f"{source} does not say its element type; give it with --dtype, and a shape with --shape.")
     written = select(file.tensors, only)
@@ -113,15 +112,17 @@ def convert(
         raise InputError(f"--to found no floating tensor to change in {source}; --all-types casts integers too.")
 
     target = Path(output).expanduser()
+    refuse_overwrite(output, file.path)
     target_format = formats.for_writing(target)
     counter = _Counter(sum(file.tensors[name].size for name in written), progress)
     if file.shards and target_format in (formats.SHARDED, formats.DATA_SET):
-        target_format = formats.SHARDED
+        target_format = check_tensor_output(output, formats.SHARDED)
         converted, outputs = _convert_shards(file, target, plan, cluster, counter)
     elif cluster is not None:
         raise InputError("--cluster shares out shards, so it needs a sharded checkpoint as both input and output.")
     else:
         _protect(file, target_format.outputs(target))
+        check_tensor_output(output)
         converted, outputs = _convert_file(plan, counter.add, (file, target)), target_format.outputs(target)
     output_bytes = sum(path.stat().st_size for path in outputs)
     return Conversion(os.fspath(source), os.fspath(output), target_format.title, file.nbytes, output_bytes, converted)
@@ -180,7 +181,7 @@ def _convert_file(
     plan: _Plan, advance: Callable[[int], None] | None, job: tuple[TensorFile | Path, Path]
 ) -> tuple[ConvertedTensor, ...]:
     source, target = job
-    file = source if isinstance(source, TensorFile) else load(source)
+    file = source if isinstance(source, TensorFile) else load(source, mmap=True)
     before = [tensor for tensor in file.tensors.values() if tensor.name in plan.written]
     tallies = [ErrorTally() for _ in before]
     with blaming(file.path, "convert"):

@@ -11,14 +11,14 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tensorkind.dtypes import DType, Kind
-from tensorkind.files.codes import native_piece
-from tensorkind.files.scaled import RealValues, dequantized
-from tensorkind.files.streaming import Progress, map_pieces
+from tensorkind.files.narrow_floats import native_piece
+from tensorkind.files.quantized import RealValues, dequantized
+from tensorkind.files.streaming import map_pieces
 from tensorkind.files.tensors import Tensor
 from tensorkind.files.values import SPAN, Values
+from tensorkind.jobs import Progress
 from tensorkind.numerics.arrays import Array, index_of
-from tensorkind.numerics.compare import compare, default_tolerance
-from tensorkind.numerics.comparison import Comparison
+from tensorkind.numerics.compare import Comparison, compare, default_tolerance
 from tensorkind.numerics.explain import Cause, explain
 
 Verdict = Literal["identical", "agree", "differ"]

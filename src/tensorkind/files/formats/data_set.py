@@ -48,16 +48,22 @@ def read(path: Path, hint: Hint) -> Contents:
 def write(path: Path, contents: Contents) -> None:
     if not contents.tensors:
         raise InputError("a test data set needs at least one tensor")
-    stale = [member.name for member in outputs(path)]
     counts: Counter[str] = Counter()
-    with atomic_folder(path, replaces=stale) as folder:
-        for tensor in contents.tensors:
-            is_output = tensor.description == "output" or re.fullmatch(r"output_\d+", tensor.name)
-            role = "output" if is_output else "input"
-            # The file's name says as much, and the file stays as ONNX's own tools write it.
-            plain = replace(tensor, description="") if tensor.description in _ROLES else tensor
-            pb.write(folder / f"{role}_{counts[role]}.pb", Contents([plain], {} if counts else contents.metadata))
-            counts[role] += 1
+    members = {}
+    for tensor in contents.tensors:
+        role = "output" if tensor.description == "output" or re.fullmatch(r"output_\d+", tensor.name) else "input"
+        # The file's name says as much, and the file stays as ONNX's own tools write it.
+        members[f"{role}_{counts[role]}.pb"] = (
+            replace(tensor, description="") if tensor.description in _ROLES else tensor
+        )
+        counts[role] += 1
+    if others := [member.name for member in outputs(path) if member.name not in members]:
+        raise InputError(
+            f"it holds {others[0]}, which the new tensors would not replace. Choose another folder, or remove it"
+        )
+    with atomic_folder(path) as folder:
+        for position, (name, tensor) in enumerate(members.items()):
+            pb.write(folder / name, Contents([tensor], {} if position else contents.metadata))
 
 
 def outputs(path: Path) -> list[Path]:

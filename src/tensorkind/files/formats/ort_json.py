@@ -20,7 +20,6 @@ from tensorkind.errors import InputError
 from tensorkind.files import notes
 from tensorkind.files.atomic import atomic_file
 from tensorkind.files.buffers import Buffer, Spool
-from tensorkind.files.formats.strict_json import parse_json
 from tensorkind.files.limits import MAX_NESTING, blaming, check_header_size, checked_shape, fit_shape, subject
 from tensorkind.files.tensors import Contents, Hint, Tensor
 from tensorkind.files.text.numerals import (
@@ -34,6 +33,7 @@ from tensorkind.files.text.numerals import (
     parts_of,
     with_inferred_type,
 )
+from tensorkind.files.text.strict_json import parse_json
 from tensorkind.files.values import ItemValues, Values, spans
 from tensorkind.numerics.arrays import Array
 

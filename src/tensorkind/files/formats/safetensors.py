@@ -15,10 +15,10 @@ from tensorkind.errors import InputError
 from tensorkind.files import notes
 from tensorkind.files.atomic import atomic_file
 from tensorkind.files.buffers import Buffer
-from tensorkind.files.formats.strict_json import parse_json
 from tensorkind.files.limits import check_bytes, check_header_size, checked_shape, subject
 from tensorkind.files.streaming import write_packed
 from tensorkind.files.tensors import Contents, Hint, Tensor
+from tensorkind.files.text.strict_json import parse_json
 from tensorkind.files.values import PackedValues
 
 METADATA = "__metadata__"

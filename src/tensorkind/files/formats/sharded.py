@@ -12,10 +12,10 @@ from tensorkind.errors import FileError, InputError
 from tensorkind.files import notes
 from tensorkind.files.atomic import atomic_file, atomic_folder
 from tensorkind.files.formats import safetensors
-from tensorkind.files.formats.strict_json import parse_json
 from tensorkind.files.limits import blaming, check_header_size, subject
 from tensorkind.files.locate import inside
 from tensorkind.files.tensors import Contents, Hint, Tensor
+from tensorkind.files.text.strict_json import parse_json
 
 INDEX_SUFFIX = ".safetensors.index.json"
 SHARD_BYTES = 5_000_000_000

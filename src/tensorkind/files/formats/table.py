@@ -27,6 +27,7 @@ class Format:
     writes: bool = True
     single: bool = False  # holds one tensor
     model: bool = False
+    begins: bytes = b""  # where files of other kinds share the suffix: a pattern for the first bytes of this kind
 
     def read(self, path: Path, hint: Hint) -> Contents:
         contents: Contents = import_module(f"tensorkind.{self.module}").read(path, hint)
@@ -43,23 +44,28 @@ class Format:
 
 SHARDED = Format("sharded safetensors", "files.formats.sharded", (".safetensors.index.json",))
 DATA_SET = Format("ONNX test data set", "files.formats.data_set", ())
-RAW = Format("raw", "files.formats.raw", (".bin", ".raw", ".dat"), single=True)
-TEXT = Format("text", "files.text.delimited", (".csv", ".tsv", ".txt"), single=True)
+# Raw bytes can be anything but the files that are often named .bin: torch's, TFLite's, GGUF, NumPy's and programs.
+_NO_OTHER_FORMAT = rb"(?!PK\x03\x04|\x80\x02\x8a\x0al|....TFL3|GGUF|\x93NUMPY|\x7fELF)"
+_NOTES_OR_NUMBERS = rb"# tensorkind: |(?:[^\n]*\n)?\s*[-+\d.ni][-+\d\s.,;eEnaif]*\Z"
+_TENSOR_OR_NUMBERS = rb'\s*(?:\[[\s\[]*[-\d]|\{\s*\}|\{.*"(?:dims"\s*:\s*\[|data"\s*:\s*\[[-\d\s]|__metadata__"))'
+_DIMS_THEN_TYPE = rb"(?:\x08[\x80-\xff]*[\x00-\x7f])*\x10"
+RAW = Format("raw", "files.formats.raw", (".bin", ".raw", ".dat"), single=True, begins=_NO_OTHER_FORMAT)
+TEXT = Format("text", "files.formats.delimited", (".csv", ".tsv", ".txt"), single=True, begins=_NOTES_OR_NUMBERS)
 IMAGE = Format("image", "files.formats.image", (".png", ".jpg", ".jpeg"), writes=False, single=True)
 FORMATS = (
     Format("NumPy", "files.formats.npy", (".npy",), single=True),
     Format("NumPy archive", "files.formats.npz", (".npz",)),
     Format("safetensors", "files.formats.safetensors", (".safetensors",)),
     SHARDED,
-    Format("ONNX TensorProto", "files.formats.pb", (".pb",), single=True),
+    Format("ONNX TensorProto", "files.formats.pb", (".pb",), single=True, begins=_DIMS_THEN_TYPE),
     DATA_SET,
     RAW,
     TEXT,
-    Format("JSON", "files.formats.ort_json", (".json", ".jsonc")),
+    Format("JSON", "files.formats.ort_json", (".json", ".jsonc"), begins=_TENSOR_OR_NUMBERS),
     Format("ONNX model", "models.onnx.weights", (".onnx",), writes=False, model=True),
     Format("TFLite model", "models.tflite.weights", (".tflite",), writes=False, model=True),
     IMAGE,
-    Format("C header", "files.formats.c_header", (".h", ".hpp"), reads=False),
+    Format("C header", "files.formats.c_header", (".h", ".hpp"), reads=False, begins=rb"/\* Written by tensorkind"),
 )
 _PICKLES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 

@@ -14,9 +14,9 @@ from rich.segment import Segment
 from tensorkind.dtypes import Kind, format_shape
 from tensorkind.files.selection import select
 from tensorkind.files.store import TensorFile
-from tensorkind.files.streaming import Progress
 from tensorkind.files.summary import Summary, summarize
 from tensorkind.files.tensors import Tensor
+from tensorkind.jobs import Progress
 from tensorkind.reports.files.words import DOCUMENT_VERSION, name_text, size_text
 from tensorkind.reports.text import counted, printable, shorten, table
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tensorkind.dtypes import format_shape
-from tensorkind.files.diff.files import FileDiff
+from tensorkind.files.diff.file_diff import FileDiff
 from tensorkind.files.diff.pairs import TensorDiff
 from tensorkind.reports.files.words import DOCUMENT_VERSION, name_text
 from tensorkind.reports.text import counted, printable

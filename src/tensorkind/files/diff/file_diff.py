@@ -14,11 +14,10 @@ from tensorkind.errors import FileError, InputError
 from tensorkind.files.atomic import PathLike
 from tensorkind.files.diff.pairs import Pair, TensorDiff, Tolerance, Verdict, compare_pairs, explained
 from tensorkind.files.formats import table as formats
-from tensorkind.files.jobs import executor, ordered_map
 from tensorkind.files.selection import select
 from tensorkind.files.store import TensorFile, load
-from tensorkind.files.streaming import Progress
 from tensorkind.files.tensors import Tensor
+from tensorkind.jobs import Progress, executor, ordered_map
 
 # Explaining takes a tenth of a second a tensor, and a file's tensors tend to differ for one reason.
 MAX_EXPLAINED = 10
@@ -114,16 +113,16 @@ def _load_both(
     flat = (formats.TEXT, formats.RAW)
 
     def load_described(path: PathLike, other: TensorFile | None) -> TensorFile:
-        file = None if formats.by_suffix(path) in flat else load(path)
+        file = None if formats.by_suffix(path) in flat else load(path, mmap=True)
         if file is not None and not file.untyped:
             return file
         if dtype is not None or shape is not None:
-            return load(path, dtype=dtype, shape=shape)
+            return load(path, dtype=dtype, shape=shape, mmap=True)
         models = [] if other is None else [other.tensors[name] for name in choose(other) if name in other]
         if other is None or len(models) != 1:
-            return load(path)
+            return load(path, mmap=True)
         if formats.by_suffix(path) is formats.RAW or any(t.opaque for t in (file.tensors.values() if file else ())):
-            return load(path, dtype=models[0].dtype, shape=models[0].shape)
+            return load(path, dtype=models[0].dtype, shape=models[0].shape, mmap=True)
         return _load_text_like(path, models[0], with_type=not other.untyped)
 
     ranks = [
@@ -144,8 +143,8 @@ def _load_text_like(path: PathLike, model: Tensor, *, with_type: bool) -> Tensor
     rounds = model.dtype.is_float and model.dtype.bits < 32
     for dtype in [model.dtype, None] if with_type and not rounds else [None]:
         with suppress(FileError):
-            return load(path, dtype=dtype, shape=model.shape)
-    return load(path)
+            return load(path, dtype=dtype, shape=model.shape, mmap=True)
+    return load(path, mmap=True)
 
 
 def _compare_shards(
@@ -171,7 +170,7 @@ def _compare_shards(
 
 
 def _compare_named(a: Path, b: Path, tolerance: Tolerance, names: list[str]) -> list[TensorDiff]:
-    first, second = load(a), load(b)
+    first, second = load(a, mmap=True), load(b, mmap=True)
     return compare_pairs([Pair(first.tensors[name], second.tensors[name]) for name in names], tolerance, None)
 
 

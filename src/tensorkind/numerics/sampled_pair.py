@@ -23,7 +23,7 @@ def real(array: Array) -> Array:
     return array.astype(np.float64)
 
 
-class Evidence:
+class SampledPair:
     """`found` and `wanted` are the values at the row-major `positions`: all of them, or a spread-out sample."""
 
     def __init__(self, actual: Array, expected: Array, step: float | None, limits: tuple[float, float] | None) -> None:

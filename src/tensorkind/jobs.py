@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -10,11 +9,14 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from tensorkind.errors import InputError
+from tensorkind.numerics.threads import core_count
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+# Called with the work done so far and the total.
+Progress = Callable[[int, int], None]
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = core_count()
 _CONNECT_SECONDS = 10
 
 
