@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from huggingface_hub import hf_hub_download
 from onnx_forms import dynamic, export, float16, pretrained, static, weights_only
-from onnxruntime.quantization import QuantFormat, QuantType
+from onnxruntime.quantization import CalibrationMethod, QuantFormat, QuantType
 from real_inputs import IMAGENET_DEVIATION, IMAGENET_MEAN, crops, first_sentences, news, reviews, split, tokens
 from safetensors.torch import load_file
 from task_scores import decisions_kept, perplexity, similarity_ranks
@@ -55,6 +55,7 @@ def convolutional(network, path):
     variants = {
         "float16": float16,
         "qdq": calibrated(good),
+        "qdq_percentile": calibrated(good, calibrate_method=CalibrationMethod.Percentile),
         "qoperator_per_tensor": calibrated(good, quant_format=QuantFormat.QOperator, per_channel=False),
         "calibrated_on_noise": calibrated(noise),
         "calibrated_on_0_to_1": calibrated(unnormalized),

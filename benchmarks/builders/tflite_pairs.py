@@ -78,7 +78,7 @@ def squeeze_excite(x):
     x = convolved(x, 16, stride=2, activation="hard_swish")
     for channels, size in ((24, 3), (40, 5)):
         x = depthwise(convolved(x, channels, 1, activation="hard_swish"), size, 1, "relu")
-        gate = layers.Conv2D(channels // 4, 1, activation="relu")(layers.GlobalAveragePooling2D(keepdims=True)(x))
+        gate = layers.Conv2D(channels // 4, 1, activation="swish")(layers.GlobalAveragePooling2D(keepdims=True)(x))
         x = layers.AveragePooling2D(2)(x * layers.Conv2D(channels, 1, activation="sigmoid")(gate))
     return classes(layers.Dense(32, activation="hard_swish")(layers.Flatten()(x)))
 

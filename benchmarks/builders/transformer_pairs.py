@@ -9,6 +9,7 @@ import argparse
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 from onnx_forms import dynamic, export, pretrained, static
 from real_inputs import crops, first_sentences, news, split, tokens
@@ -46,6 +47,15 @@ def t5():
     return on_text(name, pretrained(name, T5EncoderModel, num_layers=2))
 
 
+def narrowing_products(path):
+    """The last product of each feed-forward block. Its outliers ruin static int8, and the honest pair must be sound."""
+    graph = onnx.load(path).graph
+    narrowing = {
+        tensor.name for tensor in graph.initializer if len(tensor.dims) == 2 and tensor.dims[0] > tensor.dims[1]
+    }
+    return [node.name for node in graph.node if node.op_type == "MatMul" and node.input[1] in narrowing]
+
+
 SETS = {"development": bert, "held-out": dinov2, "reserve": t5}
 
 
@@ -62,7 +72,8 @@ def main():
     original = folder / "float.onnx"
     export(network, kept, original, "last_hidden_state")
     dynamic(original, folder / "dynamic.onnx", op_types_to_quantize=["MatMul"])
-    static(original, folder / "qdq.onnx", calibration, op_types_to_quantize=["MatMul"])
+    in_float = narrowing_products(original)
+    static(original, folder / "qdq.onnx", calibration, op_types_to_quantize=["MatMul"], nodes_to_exclude=in_float)
     np.savez(folder / "inputs.npz", **kept)
 
 
