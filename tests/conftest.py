@@ -10,6 +10,9 @@ from hypothesis import settings
 # Importing readline, as pytest does, sets a width that the commands under test would inherit.
 os.environ["COLUMNS"] = "160"
 
+# Some tests import ONNX Runtime themselves, as an oracle.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 # A job in the background ignores Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -33,7 +33,7 @@ from .numerics.threads import set_threads as set_threads
 from .numerics.vectors import as_lanes as as_lanes
 from .numerics.vectors import as_vectors as as_vectors
 from .numerics.vectors import format_value as format_value
-from .runtimes.litert.custom_operators import CustomNode as CustomNode
-from .runtimes.litert.custom_operators import custom_operator as custom_operator
+from .runtimes.custom_operators import CustomNode as CustomNode
+from .runtimes.custom_operators import custom_operator as custom_operator
 from .runtimes.model import Model as Model
 from .runtimes.model import open as open

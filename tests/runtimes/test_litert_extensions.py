@@ -13,6 +13,7 @@ from flatbuffers import flexbuffers
 
 import tensorkind as tk
 from tensorkind.errors import InputError, ModelError
+from tensorkind.runtimes.litert.interpreter import Interpreter
 
 X = np.float32([[1, -2, 3, 0.5]])
 
@@ -256,3 +257,55 @@ def test_kernels_of_an_unguarded_script_or_a_prompt_reach_the_worker(tmp_path, a
     command = [sys.executable, *(["script.py"] if as_file else ["-c", code])]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert (done.stdout, done.stderr) == ("started\n-44.0\n", "")
+
+
+@pytest.mark.parametrize("shape", [[2, 3], [-1, 3]])
+def test_xnnpack_must_take_an_operator_only_if_it_is_asked_for(tmp_path, shape):
+    def chain(*kinds):
+        builder = TfliteBuilder()
+        tensors = [builder.tensor(f"t{index}", "float32", shape) for index in range(len(kinds) + 1)]
+        for index, kind in enumerate(kinds):
+            builder.operator(kind, [tensors[index]], [tensors[index + 1]])
+        return builder.save(tmp_path / f"{len(kinds)}.tflite", tensors[:1], tensors[-1:])
+
+    with pytest.raises(ModelError, match=r"XNNPACK takes no operator of this model \(1 SIGN\)"):
+        tk.open(chain("SIGN"), "litert:xnnpack")
+    assert tk.check(chain("SIGN")).ok
+    with tk.open(chain("ABS", "SIGN"), "litert:xnnpack") as model:
+        assert model.program.notes == ("XNNPACK took 1 of 2 operators: 1 ABS. It left 1 SIGN to the builtin kernels.",)
+        with model.variant(model.graph.rewrite(["t2"], {"t1": model.inputs[0]})) as sign_alone:
+            assert (sign_alone.run({"t1": np.full((2, 3), -2, np.float32)})["t2"] == -1).all()
+
+
+@pytest.mark.parametrize("kernels", ["litert", "litert:reference"])
+def test_generative_attention(tmp_path, kernels):
+    builder, shape = TfliteBuilder(), (1, 4, 1, 8)  # with more heads, the wheel's own kernel is wrong
+    operands = [builder.tensor(name, "float32", shape) for name in "qkv"]
+    mask, y = builder.constant("mask", np.zeros((1, 1, 4, 4), np.float32)), builder.tensor("y", "float32", shape)
+    options = list(flexbuffers.Dumps({"scale": 0.5}))
+    builder.operator("odml.scaled_dot_product_attention", [*operands, mask], [y], custom_options=options)
+    q, k, v = np.random.default_rng(0).standard_normal((3, *shape), np.float32)
+    scores = np.exp(0.5 * np.einsum("bqhd,bkhd->bhqk", q, k))
+    expected = np.einsum("bhqk,bkhd->bqhd", scores / scores.sum(-1, keepdims=True), v)
+    with tk.open(builder.save(tmp_path / "m.tflite", operands, [y]), kernels) as model:
+        np.testing.assert_allclose(model.run([q, k, v])[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("keep_state", [False, True])
+def test_a_generative_cache_is_state(tmp_path, keep_state):
+    builder, shape = TfliteBuilder(), (1, 1, 1, 2)
+    inputs = [builder.tensor("at", "int64", [1]), *(builder.tensor(name, "float32", shape) for name in "kv")]
+    caches = [builder.tensor(name, "float32", (1, 4, 1, 2)) for name in ("keys", "values")]
+    options = list(flexbuffers.Dumps({"kv_cache_max": 4, "num_layers": 1, "layer_index": 0}))
+    builder.operator("odml.update_kv_cache", inputs, caches, custom_options=options)
+    builder.operator("NEG", caches[:1], [y := builder.tensor("y", "float32", (1, 4, 1, 2))])
+    ones = np.ones(shape, np.float32)
+    with tk.open(builder.save(tmp_path / "m.tflite", inputs, [y]), keep_state=keep_state) as model:
+        model.run([[0], ones, ones])
+        assert model.run([[1], 2 * ones, ones])[0][0, :2, 0, 0].tolist() == [-keep_state, -2]
+
+
+def test_a_changed_private_interface_is_named(examples):
+    interpreter = Interpreter(examples / "model.tflite", "builtin", 1, None, ())
+    with pytest.raises(ModelError, match=r"private method Renamed .* ai-edge-litert \d+\.\d+"):
+        interpreter._private("Renamed")

@@ -122,6 +122,21 @@ def test_large_weights_reach_the_model_and_its_variants(tmp_path, is_external):
         np.testing.assert_array_equal(variant.run({"x": x})["h"], weights)
 
 
+def test_external_data_may_lie_past_4_gib(tmp_path):
+    weights, offset = np.float32([1, 2, 3]), 2**32 + 64
+    vector = ("float32", [3])
+    nodes = [helper.make_node("Add", ["x", "w"], ["y"])]
+    model = onnx.load(path := onnx_model(tmp_path / "m.onnx", nodes, {"x": vector}, {"y": vector}, {"w": weights}))
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], "w.bin", offset)
+    model.graph.initializer[0].ClearField("raw_data")
+    path.write_bytes(model.SerializeToString())
+    with (tmp_path / "w.bin").open("wb") as sparse:
+        sparse.seek(offset)
+        sparse.write(weights.tobytes())
+    with tk.open(path, "web") as opened:
+        assert opened.run(weights)[0].tolist() == [2, 4, 6]
+
+
 def test_node_dying_is_an_error_and_closing_leaves_none(tmp_path):
     def new_nodes():
         return [

@@ -1,5 +1,6 @@
 """Whatever a runtime does, the caller gets an ordinary error and no process stays."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -82,6 +83,51 @@ def test_workers_end_with_their_parent(endless, signal_number, tmp_path):
     _, alive = psutil.wait_procs(busy, timeout=10)
     assert all(worker.status() == "zombie" for worker in alive)
     assert not list(tmp_path.glob("tensorkind-*"))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_each_forked_process_gets_its_own_worker(tmp_path):
+    vector = ("float32", [4])
+    path = onnx_model(tmp_path / "m.onnx", [helper.make_node("Neg", ["x"], ["y"])], {"x": vector}, {"y": vector})
+
+    def work(number):
+        for value in range(1000 * number, 1000 * number + 300):
+            assert model.run(np.full(4, value, np.float32))[0].tolist() == [-value] * 4
+        assert workers()
+
+    with tk.open(path) as model:
+        own = workers()
+        context = multiprocessing.get_context("fork")
+        children = [context.Process(target=work, args=(number,)) for number in (1, 2)]
+        children.append(context.Process(target=model.close))
+        for child in children:
+            child.start()
+        work(0)
+        for child in children:
+            child.join(100)
+        assert [child.exitcode for child in children] == [0, 0, 0]
+        work(3)
+        assert workers() == own
+
+
+def test_a_forked_child_does_not_keep_its_parents_worker_alive(examples):
+    script = f"import os, sys, tensorkind as tk\nmodel = tk.open({str(examples / 'model.onnx')!r})\n"
+    script += "if not os.fork(): print(flush=True)\nsys.stdin.read()"
+    with psutil.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        parent.stdout.readline()
+        (worker,) = workers(parent)
+        parent.kill()
+        _, alive = psutil.wait_procs([worker], timeout=5)
+        assert all(process.status() == "zombie" for process in alive)
+
+
+@pytest.mark.parametrize("setting", [{}, {"ORT_DISABLE_TELEMETRY": "0"}])
+def test_no_runtime_stores_an_identifier(examples, cli, tmp_path, setting):
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith(("ORT_", "XDG_"))}
+    for arguments in (["runtimes"], ["run", examples / "model.onnx", "-o", tmp_path / "outputs.npz"]):
+        assert cli(*arguments, env=inherited | {"HOME": str(tmp_path / "home")} | setting).returncode == 0
+    written = [path for path in (tmp_path / "home").rglob("*") if path.is_file()]
+    assert [path for path in written if "tensorkind" not in path.relative_to(tmp_path).parts] == []
 
 
 def test_a_script_needs_no_main_guard(examples, tmp_path):

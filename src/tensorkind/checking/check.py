@@ -113,6 +113,9 @@ def _check_signature(
             return _check_signature(request, choices, shared[0], progress)
         both(_load_kernels, lambda: both(partial(_load_reference, sides[0]), sides[1].load))
         plan = make_plan(sides, request.feeding, request.pairs)
+        if not request.outputs_only and (whole := [side.graph.label for side in sides if not side.graph.can_rewrite]):
+            request = replace(request, outputs_only=True)
+            plan = replace(plan, notes=(*plan.notes, f"{whole[0]} runs only as a whole, so the outputs decide."))
         if (
             request.outputs_only
             and request.feeding.samples is None

@@ -6,9 +6,9 @@ from pathlib import Path
 from tensorkind.errors import FileError
 from tensorkind.models.graph import Graph
 
-# Each is also the name of a module here with a function `read`, and the format's file extension.
-FORMATS = ("onnx", "tflite", "tosa")
-_FLATBUFFER_IDENTIFIERS = {b"TFL3": "tflite", b"TOSA": "tosa"}
+# Each is also the name of a folder here, whose graph.py has a function `read`, and the format's file extension.
+FORMATS = ("onnx", "ort", "tflite", "tosa")
+_FLATBUFFER_IDENTIFIERS = {b"ORTM": "ort", b"TFL3": "tflite", b"TOSA": "tosa"}
 
 
 def model_format(content: Path | bytes) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tensorkind.dtypes import DType, TensorSpec
+from tensorkind.errors import InputError
 
 
 class Role(Enum):
@@ -166,6 +167,8 @@ class Graph(ABC):
 
         The variant's inputs carry the names of the tensors that they stand for. A `standalone` one holds its weights.
         """
+        if not self.can_rewrite:
+            raise InputError(f"{self.label} runs only as a whole, so its inner tensors cannot be seen.")
         cuts = cuts or {}
         effects = [] if standalone else [operator for operator in self.operators if self.has_effects(operator)]
         effect_operands = [name for operator in effects for name in operator.inputs if name not in cuts]

@@ -175,7 +175,7 @@ class _Target:
 
 TARGETS = {
     "winml": _Target("WinML", ("onnx",), _winml),
-    "web": _Target("onnxruntime-web", ("onnx",), _web, _web_limits),
+    "web": _Target("onnxruntime-web", ("onnx", "ort"), _web, _web_limits),
     "tosa": _Target("TOSA", ("tosa", "tflite"), _tosa),
     "litert": _Target("LiteRT", ("tflite",), _litert),
     "hip": _Target("HIP", None, _hip),

@@ -89,12 +89,20 @@ def find_web_package() -> Path:
 def _pip(folder: Path) -> list[str]:
     # The programs need none of their packages' dependencies, and wheels run no code when they are installed.
     flags = ["--no-deps", "--only-binary=:all:", "--no-compile", "--no-user", "--no-input", "--quiet"]
+    flags.append("--disable-pip-version-check")
     pins = [f"{name}=={release}" for name, release in _TOSA_RELEASES.items()]
     return [sys.executable, "-P", "-m", "pip", "install", *flags, "--target", str(folder), *pins]
 
 
 def _npm(folder: Path) -> list[str]:
-    flags = ["--ignore-scripts", "--no-audit", "--no-fund", "--no-package-lock", "--loglevel=error"]
+    flags = [
+        "--ignore-scripts",
+        "--no-audit",
+        "--no-fund",
+        "--no-package-lock",
+        "--no-update-notifier",
+        "--loglevel=error",
+    ]
     return [find_node("npm"), "install", *flags, "--prefix", str(folder), f"{WEB_PACKAGE}@{_WEB_RELEASE}"]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from tensorkind.errors import InputError, suggest
 from tensorkind.files.locate import locate
 from tensorkind.models.formats import model_format
-from tensorkind.runtimes.litert.custom_operators import pack_registered
+from tensorkind.runtimes.custom_operators import pack_registered
 from tensorkind.runtimes.protocol import Options
 
 ModelLike = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -16,22 +16,23 @@ ModelLike = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 @dataclass(frozen=True)
 class Runtime:
-    name: str  # also that of its module in this package
+    name: str  # also that of its folder in this package
     formats: tuple[str, ...]
-    flags: tuple[str, ...] | None = None  # all of them, where a setting's value may itself be a list
+    flags: tuple[str, ...] = ()  # after a setting, any other word is part of its value, as in backends=CpuAcc,GpuAcc
+    operator_settings: tuple[str, ...] = ()  # supply operators, so the reference kernels need them too
 
 
 RUNTIMES = {
     runtime.name: runtime
     for runtime in (
-        Runtime("onnxruntime", ("onnx",)),
+        Runtime("onnxruntime", ("onnx", "ort"), ("reference",), ("custom_ops",)),
         Runtime("litert", ("tflite",), ("xnnpack", "builtin", "reference")),
         Runtime("tosa", ("tosa", "tflite")),
-        Runtime("web", ("onnx",)),
+        Runtime("web", ("onnx", "ort"), ("reference", "wasm")),
     )
 }
 # The runtimes that have reference kernels, which the option "reference" selects.
-_REFERENCE_RUNTIMES = {"onnx": "onnxruntime", "tflite": "litert"}
+_REFERENCE_RUNTIMES = {"onnx": "onnxruntime", "ort": "onnxruntime", "tflite": "litert"}
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ class Choice:
                 f"{self.label}: only one set of kernels runs {self.format} models, so there is nothing to compare. "
                 "Give a second model, or recorded outputs."
             )
-        plain = replace(self.options, flags=(), settings={})
+        kept = {k: v for k, v in self.options.settings.items() if k in RUNTIMES[self.runtime].operator_settings}
+        plain = replace(self.options, flags=(), settings=kept)
         reference = replace(
             self, runtime=_REFERENCE_RUNTIMES[self.format], options=replace(plain, flags=("reference",))
         )
@@ -67,7 +69,7 @@ class Choice:
 
     def next_plainest(self) -> "Choice | None":
         """What stands in for reference kernels that lack one of the model's operators."""
-        has_builtin = "builtin" in (RUNTIMES[self.runtime].flags or ())
+        has_builtin = "builtin" in RUNTIMES[self.runtime].flags
         return replace(self, options=replace(self.options, flags=("builtin",))) if has_builtin else None
 
 
@@ -103,7 +105,7 @@ def _parse_options(listed: str, runtime: Runtime) -> Options:
     for key, equals, value in (item.strip().partition("=") for item in listed.split(",") if item.strip()):
         if equals:
             settings[key] = value
-        elif settings and runtime.flags and key.lower() not in runtime.flags:  # as in backends=CpuAcc,GpuAcc
+        elif settings and key.lower() not in runtime.flags:
             settings[next(reversed(settings))] += f",{key}"
         else:
             flags.append(key)

@@ -16,10 +16,15 @@ from tensorkind.numerics.pack import pack, unpack
 
 
 def _load_schema() -> ModuleType:
-    """The generated module alone: importing the onnx package around it takes half a second."""
+    """The generated module alone: importing the onnx package around it takes half a second.
+
+    The file's name is private. If a release moves it, the package has the same classes.
+    """
     package = importlib.util.find_spec("onnx")
-    assert package and package.origin
-    spec = importlib.util.spec_from_file_location("onnx.onnx_ml_pb2", Path(package.origin).with_name("onnx_ml_pb2.py"))
+    generated = Path(package.origin).with_name("onnx_ml_pb2.py") if package and package.origin else None
+    if generated is None or not generated.is_file():
+        return importlib.import_module("onnx")
+    spec = importlib.util.spec_from_file_location("onnx.onnx_ml_pb2", generated)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

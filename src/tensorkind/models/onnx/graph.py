@@ -123,8 +123,11 @@ class OnnxGraph(Graph):
 
 
 def read(content: Path | bytes, label: str, signature: str | None) -> OnnxGraph:
-    model = read_onnx_model(content, label)
-    proto = model.proto
+    return graph_of(read_onnx_model(content, label), content)
+
+
+def graph_of(model: OnnxModel, content: Path | bytes) -> OnnxGraph:
+    proto, label = model.proto, model.label
     nodes = _in_execution_order(list(proto.graph.node), label)
     stored = {tensor.name: tensor for tensor in proto.graph.initializer}
     stored |= {node.output[0]: tensor for node in nodes if (tensor := _constant_of(node)) is not None}

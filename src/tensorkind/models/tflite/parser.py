@@ -2,7 +2,6 @@
 
 import copy
 import math
-import mmap
 import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -21,6 +20,7 @@ from numpy.typing import NDArray
 from tensorkind.dtypes import ECOSYSTEMS, SCALARS, Kind, Quantization, TensorSpec, format_shape
 from tensorkind.errors import Error, FileError
 from tensorkind.files.locate import inside
+from tensorkind.models.flatbuffer import Data, contents_of
 from tensorkind.models.tflite.quantization import read_quantization
 from tensorkind.numerics.pack import unpack
 
@@ -183,7 +183,7 @@ def _pack(tree: Any) -> bytes:
 
 def read_tflite_model(source: Path | bytes, label: str | None = None) -> TfliteModel:
     label = label or (str(source) if isinstance(source, Path) else "the TFLite model")
-    data = source if isinstance(source, bytes) else _mapped(source)
+    data = contents_of(source)
     if data[4:8] != IDENTIFIER:
         raise FileError(f"{label}: not a TFLite model: its identifier is {data[4:8]!r}, expected {IDENTIFIER!r}.")
     with decoding(label):
@@ -198,12 +198,7 @@ def read_tflite_model(source: Path | bytes, label: str | None = None) -> TfliteM
     return TfliteModel(label, tree, files)
 
 
-def _mapped(path: Path) -> bytes | mmap.mmap:
-    with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
-
-
-def _resolve_offsets(tree: Any, data: bytes | mmap.mmap) -> None:
+def _resolve_offsets(tree: Any, data: Data) -> None:
     """Replaces offsets by the bytes there, since no offset holds in a rewritten file. 1 is a placeholder."""
     tree.buffers = [
         _OutsideBuffer(np.frombuffer(data, np.uint8, stored.size, stored.offset)) if stored.offset > 1 else stored
@@ -219,7 +214,7 @@ def _resolve_offsets(tree: Any, data: bytes | mmap.mmap) -> None:
 def _resolve_external_buffers(tree: Any, source: Path | bytes, label: str) -> tuple[Path, ...]:
     """Gives each tensor whose bytes are in another file an ordinary buffer, and returns those files."""
     listed = {entry.id: entry for entry in items(tree.externalBuffers)}
-    files: dict[Path, bytes | mmap.mmap] = {}
+    files: dict[Path, Data] = {}
     places: dict[int, int] = {}
     for tensor in (tensor for subgraph in tree.subgraphs for tensor in items(subgraph.tensors)):
         if tensor.externalBuffer and tensor.externalBuffer not in places:
@@ -231,7 +226,7 @@ def _resolve_external_buffers(tree: Any, source: Path | bytes, label: str) -> tu
             if text(entry.packing) not in ("", "unpacked"):
                 raise FileError(f"{subject}, packed as {text(entry.packing)!r}; only unpacked weights can be read.")
             if (path := inside(source.parent, name, owner=label)) not in files:
-                files[path] = _mapped(path)
+                files[path] = contents_of(path)
             if entry.offset + entry.length > len(files[path]):
                 raise FileError(f"{subject}, up to byte {entry.offset + entry.length}, but that file is shorter.")
             places[tensor.externalBuffer] = len(tree.buffers)

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from tensorkind.dtypes import ECOSYSTEMS, SCALARS, DType, TensorSpec
 from tensorkind.errors import FileError
+from tensorkind.models.flatbuffer import Table
 from tensorkind.models.graph import Graph, Operator, Role, Source
 from tensorkind.models.tosa.operators import NAMES, ROLES
-from tensorkind.models.tosa.parser import Table, blocks_of, decode, encode, version_text
+from tensorkind.models.tosa.parser import blocks_of, decode, encode, version_text
 from tensorkind.numerics.pack import unpack
 
 _SHAPE, _MXINT8 = 10, 18

@@ -1,20 +1,16 @@
-"""Reads and writes TOSA flatbuffers. A table is a dict of the fields that it holds."""
+"""Reads and writes TOSA flatbuffers."""
 
-import struct
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 import flatbuffers
 import numpy as np
 
 from tensorkind.errors import FileError
+from tensorkind.models.flatbuffer import Schema, Table
 from tensorkind.models.tosa.operators import ATTRIBUTES, NAMES
 
-Table = dict[str, Any]
-
 IDENTIFIER = b"TOSA"
-# Each field is NAME:KIND, in slot order. A kind is a struct letter, text, bytes, ints, a table, or [one of those].
 _TABLES = {
     "Preamble": "version:Version",
     "Graph": "version:Version regions:[Region] writer:Release compatibility:Compatibility",
@@ -29,71 +25,11 @@ _TABLES = {
         scale_type:I scale_data:bytes block_shape:I scale_offset:Q scale_size:Q""",
     "Shape": "name:text rank:I data:bytes",
 } | dict.fromkeys(NAMES, "") | ATTRIBUTES  # fmt: skip
+_SCHEMA = Schema(_TABLES, {"Attribute": NAMES})
 _BUILDER_METHODS = {"i": "Int32", "I": "Uint32", "B": "Uint8", "?": "Bool", "Q": "Uint64"}
 _KNOWN_FEATURES = 0b111
 _DATA_ALIGNMENT = 8
 _REMEDY = "Convert the model again with current TOSA tools."
-
-
-@cache
-def _fields(table: str) -> list[list[str]]:
-    return [field.split(":") for field in _TABLES[table].split()]
-
-
-def _kind_in(table: Table, kind: str) -> str:
-    return NAMES[table.get("attribute_type", 0)] if kind == "Attribute" else kind
-
-
-class _Decoder:
-    """Damage shows as an IndexError or a ValueError."""
-
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-        # Offsets may point at one object many times, so a small file could otherwise decode to any size.
-        self._allowance = 16 * len(data)
-
-    def root(self, name: str) -> Table:
-        table: Table = self._follow(0, name)
-        return table
-
-    def _number(self, letter: str, position: int) -> Any:
-        if not 0 <= position <= len(self._data) - struct.calcsize(letter):
-            raise IndexError("an offset leads outside the file")
-        return struct.unpack_from(f"<{letter}", self._data, position)[0]
-
-    def _spend(self, size: int) -> None:
-        self._allowance -= size
-        if self._allowance < 0:
-            raise ValueError("it refers to more data than it holds")
-
-    def _follow(self, reference: int, kind: str) -> Any:
-        position = reference + self._number("I", reference)
-        if kind in _TABLES:
-            return self._table(position, kind)
-        count, start = self._number("I", position), position + 4
-        end = start + count * (1 if kind in ("text", "bytes") else 4)
-        if end > len(self._data):
-            raise IndexError("a vector runs past the end of the file")
-        if kind == "bytes":
-            return np.frombuffer(self._data, np.uint8, count, start)
-        self._spend(end - position)
-        if kind == "text":
-            return self._data[start:end].decode()
-        if kind == "ints":
-            return struct.unpack_from(f"<{count}i", self._data, start)
-        return [self._follow(item, kind[1:-1]) for item in range(start, end, 4)]
-
-    def _table(self, position: int, name: str) -> Table:
-        self._spend(32)
-        slots = position - self._number("i", position)
-        count = self._number("H", slots) // 2 - 2
-        table: Table = {}
-        for slot, (field, kind) in enumerate(_fields(name)[: max(count, 0)]):
-            if offset := self._number("H", slots + 4 + 2 * slot):
-                place = position + offset
-                is_scalar = kind in _BUILDER_METHODS
-                table[field] = self._number(kind, place) if is_scalar else self._follow(place, _kind_in(table, kind))
-        return table
 
 
 def version_text(root: Table) -> str:
@@ -112,11 +48,11 @@ def decode(data: bytes, label: str) -> Table:
         raise FileError(f"{label}: not a TOSA model: its identifier is {data[4:8]!r}, expected {IDENTIFIER!r}.")
     try:
         # Only the version has kept its place in every schema.
-        preamble = _Decoder(data).root("Preamble")
+        preamble = _SCHEMA.decode(data, "Preamble")
         if (major := preamble["version"].get("major", -1)) != 1:
             remedy = _REMEDY if major < 1 else "Update tensorkind."
             raise FileError(f"{label} is TOSA {version_text(preamble)}; expected 1.x, whose codes differ. {remedy}")
-        root = _Decoder(data).root("Graph")
+        root = _SCHEMA.decode(data, "Graph")
         _refuse_other_schemas(root, label)
         for tensor in (tensor for block in blocks_of(root) for tensor in block.get("tensors", ())):
             for prefix in ("", "scale_"):
@@ -168,12 +104,13 @@ def _write(builder: Any, value: Any, kind: str) -> Any:
 
 
 def _write_table(builder: Any, table: Table, name: str) -> Any:
-    present = [(slot, table[field], kind) for slot, (field, kind) in enumerate(_fields(name)) if field in table]
+    fields = _SCHEMA.fields[name]
+    present = [(slot, field, kind) for slot, (field, kind) in enumerate(fields) if field in table]
     stored = [
-        value if kind in _BUILDER_METHODS else _write(builder, value, _kind_in(table, kind))
-        for _, value, kind in present
+        table[field] if kind in _BUILDER_METHODS else _write(builder, table[field], _SCHEMA.kind_in(table, field, kind))
+        for _, field, kind in present
     ]
-    builder.StartObject(len(_fields(name)))
+    builder.StartObject(len(fields))
     for (slot, _, kind), value in zip(present, stored, strict=True):
         getattr(builder, f"Prepend{_BUILDER_METHODS.get(kind, 'UOffsetTRelative')}")(value)
         builder.Slot(slot)

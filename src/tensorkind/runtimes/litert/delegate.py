@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ai_edge_litert.interpreter import Delegate
+from ai_edge_litert import interpreter as litert
 
 from tensorkind.errors import ModelError
 from tensorkind.models.tflite.parser import items, operator_type, read_tflite_model
-from tensorkind.runtimes.litert.segments import Call, Plan, Segment
+from tensorkind.runtimes.litert.interpreter import Interpreter
+from tensorkind.runtimes.litert.segments import Call, Schedule, Segment
 
 
 def load_delegate(settings: Mapping[str, str]) -> Any:
@@ -18,7 +19,7 @@ def load_delegate(settings: Mapping[str, str]) -> Any:
     # The system's loader does not look in the current folder.
     path = Path(library).expanduser()
     try:
-        return Delegate(str(path.absolute()) if path.is_file() else library, options)
+        return litert.load_delegate(str(path.absolute()) if path.is_file() else library, options)
     except OSError as error:
         raise ModelError(f"cannot load the delegate {library!r}: {error}") from None
     except AttributeError:
@@ -27,7 +28,8 @@ def load_delegate(settings: Mapping[str, str]) -> Any:
         ) from None
     except ValueError as error:
         given = f"the options {options}" if options else "no options"
-        raise ModelError(f"the delegate {library!r} did not start with {given}. {error}".strip()) from None
+        cause = str(error).partition("\n")[2]  # the first line repeats the path
+        raise ModelError(f"the delegate {library!r} did not start with {given}. {cause}".strip()) from None
 
 
 class Share(NamedTuple):
@@ -48,13 +50,13 @@ class Share(NamedTuple):
         return note + (f" It left {_listed(left)} to the {kernels} kernels." if left else "")
 
 
-def measure_share(plan: Plan, interpreter: Any, start: Callable[[bytes], Any]) -> Share:
+def measure_share(schedule: Schedule, interpreter: Interpreter, start: Callable[[bytes], Interpreter]) -> Share:
     """What the delegate took in `interpreter`. `start` makes another like it."""
-    model = read_tflite_model(plan.content)
+    model = read_tflite_model(schedule.content)
     kinds = [operator_type(code) for code in items(model.tree.operatorCodes)]
-    places = {step.subgraph for step in plan.steps if isinstance(step, Segment)}
+    places = {step.subgraph for step in schedule.steps if isinstance(step, Segment)}
     taken: Counter[str] = Counter()
-    left = Counter(step.node.name for step in plan.steps if isinstance(step, Call))
+    left = Counter(step.node.name for step in schedule.steps if isinstance(step, Call))
     places |= model.called_subgraphs(node for place in places for node in items(model.tree.subgraphs[place].operators))
     for place in sorted(places):
         tree, nodes = copy.copy(model.tree), items(model.tree.subgraphs[place].operators)
@@ -66,18 +68,11 @@ def measure_share(plan: Plan, interpreter: Any, start: Callable[[bytes], Any]) -
     return Share(taken, left)
 
 
-def delegate_nodes(interpreter: Any) -> list[int]:
-    """Those of the first subgraph."""
-    native = interpreter._interpreter
-    return [index for index in range(native.NumNodes()) if native.NodeName(index) == "DELEGATE"]
-
-
-def _replaced(interpreter: Any, nodes: list[Any]) -> Iterator[int]:
+def _replaced(interpreter: Interpreter, nodes: list[Any]) -> Iterator[int]:
     """Each of a delegate's nodes stands for whatever lies between its inputs and its outputs."""
-    native = interpreter._interpreter
     writers = {tensor: index for index, node in enumerate(nodes) for tensor in items(node.outputs)}
-    for added in delegate_nodes(interpreter):
-        seen, pending = set(items(native.NodeInputs(added))), items(native.NodeOutputs(added))
+    for inputs, pending in interpreter.delegate_nodes():
+        seen = set(inputs)
         while pending:
             if (tensor := pending.pop()) in writers and tensor not in seen:
                 seen.add(tensor)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorkind.errors import ModelError
-from tensorkind.runtimes.litert.custom_operators import CustomNode, Kernel
+from tensorkind.runtimes.custom_operators import CustomNode, Kernel
 
 _TYPES = ("float32", "int8", "int16")
 _SCALE_TOLERANCE = 1e-6

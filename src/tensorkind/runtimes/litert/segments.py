@@ -15,7 +15,7 @@ from tensorkind.errors import ModelError
 from tensorkind.models.graph import Source
 from tensorkind.models.tflite.parser import items, operator_type, read_tflite_model, schema
 from tensorkind.models.tflite.quantization import scale_details
-from tensorkind.runtimes.litert.custom_operators import CustomNode, Kernel
+from tensorkind.runtimes.custom_operators import CustomNode, Kernel
 from tensorkind.runtimes.protocol import Value
 
 
@@ -35,14 +35,16 @@ class Call(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Schedule:
+    """The steps of one run, and the model that holds the subgraphs among them."""
+
     content: Path | bytes
     steps: tuple[Segment | Call, ...]
     types: Mapping[int, DType]  # of the tensors that enter or leave a step
     constants: Mapping[int, Value]  # those of them that no step writes
 
 
-def whole(source: Source) -> Plan:
+def whole(source: Source) -> Schedule:
     binding = source.binding
     types = dict(zip(binding.inputs, (spec.dtype for spec in source.inputs), strict=True))
     types |= zip(binding.outputs, binding.output_types, strict=True)
@@ -50,10 +52,10 @@ def whole(source: Source) -> Plan:
     if binding.has_external_buffers:  # the interpreter does not read them
         model = read_tflite_model(content, source.label)
         content = model.serialize(model.tree)
-    return Plan(content, (Segment(binding.subgraph, binding.inputs, binding.outputs),), types, {})
+    return Schedule(content, (Segment(binding.subgraph, binding.inputs, binding.outputs),), types, {})
 
 
-def divide(source: Source, kernels: Mapping[str, Kernel]) -> Plan:
+def divide(source: Source, kernels: Mapping[str, Kernel]) -> Schedule:
     model, binding = read_tflite_model(source.content, source.label), source.binding
     main = model.tree.subgraphs[binding.subgraph]
     kinds = [operator_type(code) for code in items(model.tree.operatorCodes)]
@@ -102,7 +104,7 @@ def divide(source: Source, kernels: Mapping[str, Kernel]) -> Plan:
     crossing = {index for step in steps for index in (*step.inputs, *step.outputs)}.union(binding.outputs)
     tree = copy.copy(model.tree)
     tree.subgraphs, tree.signatureDefs, tree.metadata, tree.metadataBuffer = subgraphs, None, None, None
-    return Plan(
+    return Schedule(
         model.serialize(tree),
         tuple(steps),
         {index: describe(index).dtype for index in crossing},

@@ -1,47 +1,37 @@
 """LiteRT. Options: "xnnpack" (the default), "builtin" or "reference" kernels; delegate=LIBRARY with its KEY=VALUE."""
 
 import contextlib
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from tensorkind.dtypes import DType, Kind, format_shape
 from tensorkind.errors import InputError, ModelError
 from tensorkind.models.graph import Source
-from tensorkind.runtimes.litert.custom_operators import call_kernel, find_kernels
-from tensorkind.runtimes.litert.delegate import delegate_nodes, load_delegate, measure_share
-from tensorkind.runtimes.litert.segments import Call, Plan, Segment, divide, whole
+from tensorkind.runtimes.custom_operators import call_kernel, unpack_kernels
+from tensorkind.runtimes.litert import pool3d
+from tensorkind.runtimes.litert.delegate import load_delegate, measure_share
+from tensorkind.runtimes.litert.interpreter import KERNELS, Interpreter, UnknownOperatorError, litert_version
+from tensorkind.runtimes.litert.segments import Call, Schedule, Segment, divide, whole
 from tensorkind.runtimes.protocol import Options, Value
 
-_KERNELS = {
-    "xnnpack": OpResolverType.AUTO,
-    "builtin": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
-    "reference": OpResolverType.BUILTIN_REF,
-}
+# It keeps its cache inside the interpreter, though no tensor of the model says so.
+_STATEFUL_OPERATOR = "odml.update_kv_cache"
 
 
 def describe() -> dict[str, str]:
-    from importlib.metadata import version
-
-    return {"version": version("ai-edge-litert"), "providers": ", ".join([*_KERNELS, "delegate=LIBRARY"])}
+    return {"version": litert_version(), "providers": ", ".join([*KERNELS, "delegate=LIBRARY"])}
 
 
 def load(source: Source, options: Options) -> "LiteRtSession":
     return LiteRtSession(source, options)
 
 
-class _UnknownOperatorError(ModelError):
-    pass
-
-
 class LiteRtSession:
     def __init__(self, source: Source, options: Options) -> None:
         self._delegate = options.settings.get("delegate")
-        options.refuse_unknown("litert", _KERNELS, options.settings if self._delegate else ["delegate"])
+        options.refuse_unknown("litert", KERNELS, options.settings if self._delegate else ["delegate"])
         if len(options.flags) > 1:
             raise InputError(f"litert takes one choice of kernels, not {' and '.join(options.flags)}.")
         if self._delegate == "":
@@ -49,7 +39,10 @@ class LiteRtSession:
         # Beside a delegate, the default is the kernels that stay closer to the reference.
         self._kernels = options.flags[0].lower() if options.flags else "builtin" if self._delegate else "xnnpack"
         self._source, self._options = source, options
-        python_kernels = find_kernels(source.binding.custom_operators, options.custom_operators)
+        names = source.binding.custom_operators
+        self._has_state = source.binding.has_state or _STATEFUL_OPERATOR in names
+        python_kernels = {name: pool3d.KERNELS[name] for name in names if name in pool3d.KERNELS}
+        python_kernels |= unpack_kernels(names, options.custom_operators)
         if not python_kernels:
             self._load(whole(source))
         elif not self._delegate:
@@ -57,68 +50,69 @@ class LiteRtSession:
         else:
             try:  # the delegate comes first: Arm NN's, for one, has 3-D pooling of its own
                 self._load(whole(source))
-            except _UnknownOperatorError:
+            except UnknownOperatorError:
                 self._load(divide(source, python_kernels))
 
-    def _load(self, plan: Plan) -> None:
-        self._plan = plan
+    def _load(self, schedule: Schedule) -> None:
+        self._schedule = schedule
         self._start()
         # Counted before allocating, which is when XNNPACK takes its own share.
         is_counted = self._delegate and not self._source.is_variant
-        share = measure_share(plan, self._interpreter, self._new_interpreter) if is_counted else None
-        self._keeps_delegate = bool(share and delegate_nodes(self._interpreter))
-        if len(plan.steps) == 1 and all(spec.static_shape is not None for spec in self._source.inputs):
+        share = measure_share(schedule, self._interpreter, self._new_interpreter) if is_counted else None
+        self._keeps_delegate = bool(share and self._interpreter.delegate_nodes())
+        if len(schedule.steps) == 1 and all(spec.static_shape is not None for spec in self._source.inputs):
             self._allocate_all(tolerated=())
         elif self._source.binding.custom_operators:
             # Only allocating finds a missing kernel. The shapes are not yet the real ones, so the rest is discarded.
             self._allocate_all(tolerated=(RuntimeError,))
             self._start()
         notes = [share.describe(self._delegate or "", self._kernels)] if share else []
-        if in_python := sorted({step.node.name for step in plan.steps if isinstance(step, Call)}):
+        if self._options.flags and self._kernels == "xnnpack" and not (self._delegate or self._source.is_variant):
+            notes.append(self._describe_xnnpack())
+        if in_python := sorted({step.node.name for step in schedule.steps if isinstance(step, Call)}):
             notes.append(f"Kernels written in Python ran {' and '.join(in_python)}.")
         self.notes: tuple[str, ...] = tuple(notes)
 
-    @property
-    def _native(self) -> Any:
-        """The public methods reach only the first subgraph. A kept reference would outlive the delegate."""
-        return self._interpreter._interpreter
+    def _describe_xnnpack(self) -> str:
+        """Raises ModelError if it takes nothing, since the user asked for it by name."""
 
-    def _new_interpreter(self, content: Path | bytes) -> Any:
-        with _naming_unknown_operators():
-            return Interpreter(
-                **({"model_content": content} if isinstance(content, bytes) else {"model_path": str(content)}),
-                experimental_op_resolver_type=_KERNELS[self._kernels],
-                experimental_delegates=[load_delegate(self._options.settings)] if self._delegate else None,
-                num_threads=self._options.threads,
-            )
+        def start(content: Path | bytes) -> Interpreter:
+            interpreter = self._new_interpreter(content)
+            with contextlib.suppress(RuntimeError):  # free sizes are not yet the real ones
+                interpreter.allocate(0)
+            return interpreter
+
+        first = self._interpreter if self._is_allocated else start(self._schedule.content)
+        return measure_share(self._schedule, first, start).describe("XNNPACK", "builtin")
+
+    def _new_interpreter(self, content: Path | bytes) -> Interpreter:
+        delegate = load_delegate(self._options.settings) if self._delegate else None
+        custom_operators = self._source.binding.custom_operators
+        return Interpreter(content, self._kernels, self._options.threads, delegate, custom_operators)
 
     def _start(self) -> None:
-        self._interpreter = self._new_interpreter(self._plan.content)
-        self._allocated: set[int] = set()
-        self._has_run = False
+        self._interpreter = self._new_interpreter(self._schedule.content)
+        self._input_shapes: dict[int, dict[int, tuple[int, ...]]] = {}  # that each subgraph is allocated for
+        self._is_allocated = self._has_run = False
 
     def _allocate_all(self, tolerated: tuple[type[Exception], ...]) -> None:
-        for step in self._plan.steps:
+        for step in self._schedule.steps:
             if isinstance(step, Segment):
                 with contextlib.suppress(*tolerated):
-                    self._allocate(step.subgraph)
+                    self._interpreter.allocate(step.subgraph)
+        self._is_allocated = True
 
-    def _allocate(self, subgraph: int) -> None:
-        with _naming_unknown_operators():
-            self._native.AllocateTensors(subgraph)
-        self._allocated.add(subgraph)
-
-    def shape_of(self, index: int) -> tuple[int, ...]:
-        """Of any tensor of an undivided model, as the last run left it."""
-        return tuple(self._native.TensorSize(index, self._source.binding.subgraph).tolist())
+    def shapes(self) -> dict[int, tuple[int, ...]]:
+        """Of the tensors of an undivided model, by index, as the last run left them."""
+        return self._interpreter.shapes(self._source.binding.subgraph)
 
     def run(self, inputs: Sequence[Value]) -> list[Value]:
         binding = self._source.binding
-        if self._has_run and binding.has_state and not self._options.keep_state:
+        if self._has_run and self._has_state and not self._options.keep_state:
             self._start()  # resetting variables misses resources, and every subgraph but the first
         self._has_run = True
-        values = {**self._plan.constants, **dict(zip(binding.inputs, inputs, strict=True))}
-        for step in self._plan.steps:
+        values = {**self._schedule.constants, **dict(zip(binding.inputs, inputs, strict=True))}
+        for step in self._schedule.steps:
             if isinstance(step, Segment):
                 results = self._invoke(step, values)
             else:
@@ -127,38 +121,19 @@ class LiteRtSession:
         return [values[index] for index in binding.outputs]
 
     def _invoke(self, segment: Segment, values: Mapping[int, Value]) -> list[Value]:
-        native, subgraph, types = self._native, segment.subgraph, self._plan.types
-        for index in segment.inputs:
-            if values[index].shape != tuple(native.TensorSize(index, subgraph).tolist()):
-                native.ResizeInputTensor(index, np.array(values[index].shape, np.int32), False, subgraph)
-                self._allocated.discard(subgraph)
-        if subgraph not in self._allocated:
-            self._allocate(subgraph)
+        subgraph, types = segment.subgraph, self._schedule.types
+        shapes = {index: values[index].shape for index in segment.inputs}
+        if shapes != self._input_shapes.get(subgraph):
+            self._input_shapes.pop(subgraph, None)
+            self._interpreter.allocate(subgraph, shapes)
             # A delegate that needs fixed shapes chooses its operators again for each new set of them.
-            if self._keeps_delegate and not delegate_nodes(self._interpreter):
-                self._allocated.clear()
-                shapes = ", ".join(format_shape(values[index].shape) for index in segment.inputs)
-                raise ModelError(f"the delegate takes no operator of this model for inputs of shape {shapes}.")
-        for index in segment.inputs:
-            native.SetTensor(index, _to_runtime(values[index], types[index]), subgraph)
-        with _naming_unknown_operators():
-            native.Invoke(subgraph)
-        return [_from_runtime(native.GetTensor(index, subgraph), types[index]) for index in segment.outputs]
-
-
-@contextlib.contextmanager
-def _naming_unknown_operators() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, ValueError) as error:
-        found = re.search(r"unresolved custom op: (.+?)\.(?:\s|$)|\((Flex\w+)\) failed", str(error))
-        if found is None:
-            raise
-        name = found[1] or found[2]
-        raise _UnknownOperatorError(
-            f"LiteRT has no kernel for the custom operator {name!r}. Load a delegate that takes it, with "
-            f"@litert:delegate=LIBRARY, or write one in Python with tensorkind.custom_operator({name!r})."
-        ) from None
+            if self._keeps_delegate and not self._interpreter.delegate_nodes():
+                listed = ", ".join(map(format_shape, shapes.values()))
+                raise ModelError(f"the delegate takes no operator of this model for inputs of shape {listed}.")
+            self._input_shapes[subgraph] = shapes
+        feeds = {index: _to_runtime(values[index], types[index]) for index in segment.inputs}
+        results = self._interpreter.run(subgraph, feeds, segment.outputs)
+        return [_from_runtime(value, types[index]) for index, value in zip(segment.outputs, results, strict=True)]
 
 
 def _to_runtime(value: Value, element: DType) -> Value:

@@ -1,21 +1,38 @@
-"""ONNX Runtime. Options: "reference" (no graph optimisation), or an execution provider with its KEY=VALUE settings."""
+"""ONNX Runtime.
+
+Options: "reference" (no graph optimisation); an execution provider with its KEY=VALUE settings; custom_ops=LIBRARY,...
+"""
 
 import ctypes
 import math
+import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
 from tensorkind.dtypes import DType, Kind, dtype
-from tensorkind.errors import ModelError, suggest
+from tensorkind.errors import InputError, ModelError, suggest
 from tensorkind.models.graph import Source
 from tensorkind.numerics.pack import pack, unpack
 from tensorkind.runtimes.protocol import Options, Value
 
 _CPU = "CPUExecutionProvider"
 _FATAL_ONLY = 4
+_LIBRARIES = "custom_ops"
+
+# The worker's environment turns telemetry off, but Windows' own tracing listens only to this.
+ort.disable_telemetry_events()
+
+
+class _Session(ort.InferenceSession):  # type: ignore[misc]
+    def _validate_input(self, *_: object) -> None:
+        """Drops a check that the C++ code repeats: it is quadratic in the inputs, and a cut model has thousands.
+
+        The name is private. If a release drops it, nothing but speed is lost.
+        """
 
 
 def describe() -> dict[str, str]:
@@ -29,7 +46,7 @@ def load(source: Source, options: Options) -> "OrtSession":
 def _provider(options: Options) -> str:
     named = [flag for flag in options.flags if flag.lower() != "reference"]
     if not named:
-        options.refuse_unknown("onnxruntime", ["reference"])
+        options.refuse_unknown("onnxruntime", ["reference"], [_LIBRARIES])
         return _CPU
     available = ort.get_available_providers()
     for provider in available:
@@ -39,6 +56,15 @@ def _provider(options: Options) -> str:
         f"this ONNX Runtime has no execution provider {','.join(named)!r}; it has {', '.join(available)}."
         + (suggest(named[0], ["reference"]) or " Install a build of onnxruntime that includes it.")
     )
+
+
+def _register_libraries(settings: Any, listed: str) -> None:
+    for library in listed.split(","):
+        if not library:
+            raise InputError(f"{_LIBRARIES}= names no library; expected a path, as in {_LIBRARIES}=libmy_ops.so.")
+        # The system's loader does not look in the current folder.
+        path = Path(library).expanduser()
+        settings.register_custom_ops_library(str(path.absolute()) if path.is_file() else library)
 
 
 def _is_foreign(element: DType) -> bool:
@@ -60,11 +86,23 @@ class OrtSession:
             settings.add_session_config_entry(
                 "session.model_external_initializers_file_folder_path", str(source.folder)
             )
+        if source.format == "ort":  # whatever the file's extension
+            settings.add_session_config_entry("session.load_model_format", "ORT")
+        provider_settings = dict(options.settings)
+        if _LIBRARIES in provider_settings:
+            _register_libraries(settings, provider_settings.pop(_LIBRARIES))
         if provider != _CPU:
             settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         content = source.content if isinstance(source.content, bytes) else str(source.content)
-        providers = [(provider, dict(options.settings))]
-        self._session = ort.InferenceSession(content, settings, providers=providers, enable_fallback=False)
+        try:
+            self._session = _Session(content, settings, [(provider, provider_settings)], enable_fallback=False)
+        except Exception as error:  # its errors share no base class
+            if found := re.search(r"(\S+)\(-?\d+\) is not a registered function/op", str(error)):
+                raise ModelError(
+                    f"ONNX Runtime has no kernel for the operator {found[1]!r}. If it is a custom one, "
+                    f"name its library with @onnxruntime:{_LIBRARIES}=LIBRARY."
+                ) from None
+            raise
         self.notes: tuple[str, ...] = () if provider == _CPU or source.is_variant else (self._share_of(provider),)
 
         self._input_names: Sequence[str] = source.binding
@@ -87,14 +125,10 @@ class OrtSession:
     def run(self, inputs: Sequence[Value]) -> list[Value]:
         given = zip(self._input_names, inputs, strict=True)
         feeds = {name: _to_runtime(value) for name, value in given if value is not None}
-        # The public `run` first looks every input up in a list, which is quadratic for a model cut at each tensor.
-        plain = self._session._sess.run(self._plain, feeds, None) if self._plain else []
+        plain = self._session.run(self._plain, feeds) if self._plain else []
         results = dict(zip(self._plain, plain, strict=True))
         if self._foreign:
-            wrapped = {
-                name: ort.OrtValue.ortvalue_from_numpy(value) if isinstance(value, np.ndarray) else value
-                for name, value in feeds.items()
-            }
+            wrapped = {name: _as_ort_value(value, name) for name, value in feeds.items()}
             fetched = self._session.run_with_ort_values(list(self._foreign), wrapped)
             results |= {
                 name: _from_runtime(value, self._foreign[name])
@@ -115,6 +149,30 @@ def _to_runtime(value: Value) -> Value:
     packed = pack(value)
     holder.reshape(-1).view(np.uint8)[: packed.size] = packed
     return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(holder, element.code("onnx"))
+
+
+def _as_ort_value(value: Value, name: str) -> Any:
+    """Outputs of the types that NumPy lacks can be fetched only if every input is one of these."""
+    if isinstance(value, ort.OrtValue):
+        return value
+    if not isinstance(value, np.ndarray):
+        raise ModelError(
+            f"input {name!r} is a sequence or a map. ONNX Runtime's Python interface cannot feed one "
+            "while it returns bfloat16 or a narrower type."
+        )
+    if not value.dtype.hasobject:
+        return ort.OrtValue.ortvalue_from_numpy(value)
+    from tensorkind.files.formats.onnx_proto import make_tensor, schema
+
+    # Python cannot make one of strings, but a model can return one.
+    model = schema.ModelProto(ir_version=8, opset_import=[schema.OperatorSetIdProto(version=13)])
+    model.graph.initializer.append(make_tensor(value, "stored"))
+    model.graph.node.add(op_type="Identity", input=["stored"], output=["strings"])
+    model.graph.output.add(name="strings")
+    settings = ort.SessionOptions()
+    settings.intra_op_num_threads, settings.enable_cpu_mem_arena = 1, False
+    settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return _Session(model.SerializeToString(), settings, [_CPU]).run_with_ort_values(["strings"], {})[0]
 
 
 def _from_runtime(value: Any, element: DType) -> Value:

@@ -87,25 +87,25 @@ class ConvertedSession:
         binding = self._source.binding
         tree, subgraph = copy.copy(self._model.tree), copy.copy(self._subgraph)
         subgraph.tensors = [copy.copy(tensor) for tensor in subgraph.tensors]
-        shape_of = self._measure(inputs) if self._has_free_sizes else None
+        shapes = self._measure(inputs) if self._has_free_sizes else {}
         for index, tensor in enumerate(subgraph.tensors):
             # The converter lists names with commas between them, so it needs plain ones.
             tensor.name, tensor.shapeSignature = f"tensor_{index}", None
-            if shape_of and not self._model.is_constant(tensor):
-                tensor.shape = list(shape_of(index))
+            if index in shapes and not self._model.is_constant(tensor):
+                tensor.shape = list(shapes[index])
         subgraph.name, subgraph.inputs, subgraph.outputs = "main", list(binding.inputs), list(binding.outputs)
         # The converter starts from the first subgraph. The others keep their numbers, which control flow uses.
         tree.subgraphs = [subgraph, *tree.subgraphs[1:]]
         tree.signatureDefs = tree.metadata = tree.metadataBuffer = None
         return self._model.serialize(tree)
 
-    def _measure(self, inputs: Sequence[Value]) -> Callable[[int], tuple[int, ...]]:
+    def _measure(self, inputs: Sequence[Value]) -> dict[int, tuple[int, ...]]:
         """The shapes in the file hold only for sizes of 1, so LiteRT works out the real ones."""
         from tensorkind.runtimes.litert.session import LiteRtSession
 
         session = LiteRtSession(self._source, Options(("builtin",), threads=self._options.threads))
         session.run(inputs)
-        return session.shape_of
+        return session.shapes()
 
 
 def _as_type(value: Value, wanted: np.dtype[np.generic]) -> Value:

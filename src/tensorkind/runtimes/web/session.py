@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import signal
 import subprocess
 import weakref
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 
 from tensorkind.dtypes import DType, Kind, dtype
 from tensorkind.errors import InputError, ModelError
-from tensorkind.files.formats.onnx_proto import external_range, schema
+from tensorkind.files.formats.onnx_proto import external_range, schema, set_external_range, tensor_dtype
 from tensorkind.models.formats import read_graph
 from tensorkind.models.graph import Source
 from tensorkind.models.onnx.parser import read_onnx_model, tensors_of
@@ -27,6 +28,7 @@ from tensorkind.runtimes.web.bridge import CARRIER, bridge, outer_name
 
 Header = dict[str, Any]
 Bytes = NDArray[np.uint8]
+_WASM_BYTES = 1 << 32
 
 
 def describe() -> dict[str, str]:
@@ -86,19 +88,13 @@ class WebSession:
         self._source, self._node = source, _node()
         self._key = next(self._node.keys)
         weakref.finalize(self, self._node.released.append, self._key)
-        if isinstance(source.content, bytes):
-            proto, folder = schema.ModelProto.FromString(source.content), source.folder
-        else:
-            model = read_onnx_model(source.content, source.label)
-            proto, folder = model.proto, model.folder
-        # WebAssembly opens no files itself, so it is handed the one behind each external data location.
-        locations = {external_range(tensor, source.label)[0] for tensor in tensors_of(proto) if tensor.data_location}
-        files = {location: str(Path(folder or "", location)) for location in locations}
+        proto, weights = (None, []) if source.format == "ort" else _with_weights_apart(source)
         optimize = "reference" not in map(str.lower, options.flags)
-        request = {"key": self._key, "optimize": optimize, "threads": options.threads, "files": files}
+        request = {"key": self._key, "optimize": optimize, "threads": options.threads, "weights": weights}
 
         def create() -> Header:
-            return self._node.call("load", request, [np.frombuffer(proto.SerializeToString(), np.uint8)])[0]
+            content = source.read() if proto is None else proto.SerializeToString()
+            return self._node.call("load", request, [np.frombuffer(content, np.uint8)])[0]
 
         self._bridged: dict[str, DType] = {}
         try:
@@ -106,7 +102,7 @@ class WebSession:
         except RuntimeError as error:
             if not str(error).startswith("unsupported data type"):
                 raise
-            if not source.is_variant:
+            if proto is None or not source.is_variant:
                 raise _cannot_bind(source) from None
             self._bridged = bridge(proto)
             reply = create()
@@ -131,6 +127,30 @@ class WebSession:
 
     def _outer(self, name: str) -> str:
         return outer_name(name) if name in self._bridged else name
+
+
+def _with_weights_apart(source: Source) -> tuple[schema.ModelProto, list[Header]]:
+    """The model, with a location of its own for each external tensor; and where Node finds the bytes of each.
+
+    WebAssembly opens no files, and a whole one may be more than Node can read or 32 bits can address.
+    """
+    if isinstance(source.content, bytes):
+        proto, folder = schema.ModelProto.FromString(source.content), source.folder
+    else:
+        model = read_onnx_model(source.content, source.label)
+        proto, folder = model.proto, model.folder
+    weights: list[Header] = []
+    for tensor in (tensor for tensor in tensors_of(proto) if tensor.data_location):
+        location, offset, length = external_range(tensor, source.label)
+        size = tensor_dtype(tensor, source.label).nbytes(math.prod(tensor.dims)) if length is None else length
+        file, own_location = Path(folder or "", location), f"weight{len(weights)}"
+        if offset + size > file.stat().st_size:
+            raise ModelError(f"tensor {tensor.name!r} ends at byte {offset + size} of {location!r}, which is shorter.")
+        weights.append({"location": own_location, "file": str(file), "offset": offset, "size": size})
+        set_external_range(tensor, own_location, 0, size)
+    if (total := sum(weight["size"] for weight in weights)) > _WASM_BYTES:
+        raise ModelError(f"its weights take {total / 2**30:.1f} GiB, and WebAssembly's memory holds 4 GiB at most.")
+    return proto, weights
 
 
 def _cannot_bind(source: Source) -> ModelError:

@@ -1,4 +1,4 @@
-// Runs models on onnxruntime-web for web.py. The argument is the package's folder.
+// Runs models on onnxruntime-web for session.py. The argument is the package's folder.
 // A message is the length of a JSON header, the header, and the buffers whose sizes the header lists.
 
 import fs from "node:fs";
@@ -19,27 +19,40 @@ const ort = createRequire(path.join(process.argv[2], "package.json"))("onnxrunti
 ort.env.logLevel = "fatal";
 const sessions = new Map();
 
-function read(size) {
+/** From `offset` in a file, or the next bytes of a pipe. Null if it ends too soon. */
+function readFrom(descriptor, size, offset = null) {
   const bytes = new Uint8Array(size);
   for (let done = 0; done < size; ) {
-    const count = fs.readSync(REQUESTS, bytes, done, Math.min(size - done, LARGEST_TRANSFER), null);
-    if (count === 0) process.exit(0);
+    const position = offset === null ? null : offset + done;
+    const count = fs.readSync(descriptor, bytes, done, Math.min(size - done, LARGEST_TRANSFER), position);
+    if (count === 0) return null;
     done += count;
   }
   return bytes;
+}
+
+const read = (size) => readFrom(REQUESTS, size) ?? process.exit(0);
+
+function readWeight({ location, file, offset, size }) {
+  const descriptor = fs.openSync(file);
+  try {
+    return { path: location, data: readFrom(descriptor, size, offset) };
+  } finally {
+    fs.closeSync(descriptor);
+  }
 }
 
 // Starting a thread makes standard output non-blocking, so replies go through the stream.
 const write = (bytes) => new Promise((resolve) => process.stdout.write(bytes, resolve));
 
 const methods = {
-  async load({ key, optimize, threads, files }, [model]) {
+  async load({ key, optimize, threads, weights }, [model]) {
     ort.env.wasm.numThreads = threads;
     const session = await ort.InferenceSession.create(model, {
       executionProviders: ["wasm"],
       graphOptimizationLevel: optimize ? "all" : "disabled",
       logSeverityLevel: 4,
-      externalData: Object.entries(files).map(([location, file]) => ({ path: location, data: fs.readFileSync(file) })),
+      externalData: weights.map(readWeight),
     });
     // The runtime refuses most types that it cannot return when it loads, but these only after it has run.
     const packed = session.outputMetadata.find(({ type }) => type === "int4" || type === "uint4");

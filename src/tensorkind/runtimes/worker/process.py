@@ -60,6 +60,7 @@ class Worker:
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
             "OPENBLAS_NUM_THREADS": "1",
             "TMPDIR": scratch,
+            "ORT_DISABLE_TELEMETRY": "1",  # else it stores a device identifier, and reports to Microsoft
         }
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "tensorkind.runtimes.worker.serve", runtime, scratch],
@@ -70,7 +71,8 @@ class Worker:
             start_new_session=True,
         )
         self._watchdog = _Watchdog(self._process)
-        self._finalizer = weakref.finalize(self, _stop, self._process, self._log, scratch, os.getpid())
+        self._finalizer = weakref.finalize(self, _stop, self._process, self._log, scratch)
+        _workers.add(self)
         if sys.platform == "linux":
             import fcntl
 
@@ -84,6 +86,16 @@ class Worker:
 
     def close(self) -> None:
         self._finalizer()
+
+    def disown(self) -> None:
+        """In a forked child: leaves the process to the parent, so that the child's models start their own."""
+        if self._finalizer.detach():
+            # The worker ends when its pipe does, which a copy held here would prevent. Closing the streams could
+            # wait for ever on a lock that another of the parent's threads held, so they are kept, and lead nowhere.
+            _disowned.append(self._process)
+            with open(os.devnull, "r+b") as nowhere:  # noqa: PTH123
+                for pipe in (self._process.stdin, self._process.stdout):
+                    os.dup2(nowhere.fileno(), cast(BinaryIO, pipe).fileno(), inheritable=False)
 
     def call(self, subject: str, method: str, *arguments: object) -> Any:
         """Asks the worker to load, run, unload or describe. `subject` names the model in errors."""
@@ -136,6 +148,19 @@ class Worker:
         return f"{self.runtime} crashed ({cause}) when asked to {method} the model.{last_words}"
 
 
+_workers = weakref.WeakSet[Worker]()
+_disowned: list[subprocess.Popen[bytes]] = []
+
+
+def _disown_workers() -> None:
+    for worker in _workers:
+        worker.disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_workers)
+
+
 def _tidy(message: str) -> str:
     return " ".join(_CLUTTER.sub("", message[: 10 * _LONGEST_CAUSE]).split())[:_LONGEST_CAUSE]
 
@@ -149,9 +174,7 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
             process.kill()
 
 
-def _stop(process: subprocess.Popen[bytes], log: IO[bytes], scratch: str, owner: int) -> None:
-    if os.getpid() != owner:  # a forked copy of the parent must leave its workers alone
-        return
+def _stop(process: subprocess.Popen[bytes], log: IO[bytes], scratch: str) -> None:
     _kill(process)
     process.wait()
     for stream in (process.stdin, process.stdout, log):

@@ -77,11 +77,9 @@ def pack_registered() -> dict[str, bytes]:
     return packed
 
 
-def find_kernels(names: Sequence[str], packed: Mapping[str, bytes]) -> dict[str, Kernel]:
-    """In the worker: the kernels that there are for `names`. A user's own come before the built-in ones."""
-    from tensorkind.runtimes.litert.pool3d import KERNELS
-
-    kernels = {name: KERNELS[name] for name in names if name in KERNELS}
+def unpack_kernels(names: Sequence[str], packed: Mapping[str, bytes]) -> dict[str, Kernel]:
+    """In the worker: those of the registered kernels that `names` lists."""
+    kernels = {}
     for name in packed.keys() & names:
         search_path, code = pickle.loads(packed[name])
         sys.path += [entry for entry in search_path if entry not in sys.path]
