@@ -120,7 +120,7 @@ def test_a_sparse_constant_is_refused(tmp_path):
         tk.load(onnx_model(tmp_path / "m.onnx", [node], {}, {"y": FLOAT}))
 
 
-def test_a_fed_initializer_reaches_the_cut_models(tmp_path):
+def test_a_fed_initializer_reaches_the_cut_models(tmp_path, cli):
     def model(kind):
         nodes = [helper.make_node("Tanh", ["x"], ["a"]), helper.make_node(kind, ["a", "g"], ["b"])]
         nodes.append(helper.make_node("Tanh", ["b"], ["y"]))
@@ -134,6 +134,8 @@ def test_a_fed_initializer_reaches_the_cut_models(tmp_path):
     np.save(tmp_path / "g.npy", RNG.standard_normal((N, N), np.float32))
     report = tk.check(model("Add"), model("Sub"), inputs={"g": tmp_path / "g.npy"})
     assert [fault.candidate for fault in report.faults] == ["b"]
+    assert cli("run", model("Add"), "-i", f"g={tmp_path}/g.npy", "-o", recording := tmp_path / "r.npz").returncode == 0
+    assert [tk.check(recording, model(kind)).ok for kind in ("Add", "Sub")] == [True, False]
 
 
 @pytest.mark.parametrize("opset", [16, 21])

@@ -130,7 +130,7 @@ def test_signature_outputs_may_share_a_tensor(tmp_path):
 def test_an_empty_shape_is_an_unknown_rank_only_where_ranks_are_marked(tmp_path, marks_ranks, shape):
     builder = TfliteBuilder()
     x, y = (builder.tensor(name, "float32", ()) for name in "xy")
-    builder.operator("MUL", [x, two := builder.constant("two", np.float32([2]))], [y], schema.MulOptionsT())
+    builder.operator("MUL", [x, two := builder.constant("two", np.float32(2))], [y], schema.MulOptionsT())
     builder.graph.tensors[two].hasRank = marks_ranks
     path = builder.save(tmp_path / "m.tflite", [x], [y])
     with tk.open(path) as model:

@@ -122,6 +122,7 @@ def input_pairings(
     """Every plausible way to pair the inputs, likeliest first. An input in `supplied` may belong to one side alone."""
     graphs = (reference, candidate)
     wanted = supplied | overrides.partners.keys() | set(overrides.partners.values())
+    wanted |= {spec.name for graph in graphs for spec in graph.inputs if spec.required}  # optional on the other side
     ours, theirs = ({s.name: s for s in graph.inputs if s.required or s.name in wanted} for graph in graphs)
     # Names outrank values: swapped operands are a fault, not a renaming.
     named = _by_name(

@@ -78,7 +78,8 @@ class TfliteModel:
     def _marks_ranks(self) -> bool:
         """Whether an empty shape without `has_rank` is of unknown rank. Older converters wrote a scalar that way."""
         tensors = [tensor for subgraph in self.tree.subgraphs for tensor in items(subgraph.tensors)]
-        return any(tensor.hasRank for tensor in tensors) or not any(items(tensor.shape) for tensor in tensors)
+        ranked = (tensor for tensor in tensors if items(tensor.shape) or self.is_constant(tensor))
+        return any(tensor.hasRank for tensor in tensors) or not any(ranked)
 
     def called_subgraphs(self, nodes: Iterable[Any]) -> set[int]:
         """The subgraphs that these operators can reach, at any depth."""
