@@ -13,7 +13,7 @@ from ai_edge_litert import schema_py_generated
 
 import tensorkind as tk
 from tensorkind.dtypes import ECOSYSTEMS
-from tensorkind.dtypes.catalog import TYPES
+from tensorkind.dtypes.core import TYPES
 
 
 @pytest.fixture(scope="module")

@@ -104,3 +104,8 @@ def test_descriptor():
     assert spec.is_anonymous and spec.required and spec.size is None
     assert spec.accepts_shape((7, 0, 3)) and not spec.accepts_shape((7, 3))
     assert str(spec) == "int8[batch,?,3] (scale 0.5, zero point -1)"
+
+
+def test_one_bit_integers_are_not_hips_vectors():
+    assert (tk.dtype("uint1").numpy, tk.dtype("int1").min) == (ml_dtypes.uint1, ml_dtypes.iinfo(ml_dtypes.int1).min)
+    assert tk.dtype("uint1", "hip").name == "uint32x1"

@@ -142,12 +142,20 @@ def test_a_shard_cannot_lie_outside_the_folder(folder, shard):
         tk.load("model")
 
 
-def test_hub_paths_are_read_from_the_hubs_cache(folder, cli, monkeypatch):
-    repository = folder / "hub/models--owner--repo"
+@pytest.mark.parametrize(
+    ("prefix", "kind", "revision"),
+    [
+        ("owner/repo", "models", "main"),
+        ("models/owner/repo", "models", "main"),
+        ("datasets/owner/repo@refs/pr/3", "datasets", "refs/pr/3"),
+    ],
+)
+def test_hub_paths_are_read_from_the_hubs_cache(folder, cli, monkeypatch, prefix, kind, revision):
+    repository = folder / f"hub/{kind}--owner--repo"
     snapshot = repository / "snapshots" / ("a" * 40)
-    for made in (snapshot, repository / "blobs", repository / "refs"):
+    for made in (snapshot, repository / "blobs", (repository / "refs" / revision).parent):
         made.mkdir(parents=True)
-    (repository / "refs/main").write_text(snapshot.name)
+    (repository / "refs" / revision).write_text(snapshot.name)
     tk.save("m.safetensors.index.json", {"w": np.ones(2)})
     for number, file in enumerate(folder.glob("m*")):
         (repository / f"blobs/{number}").write_bytes(file.read_bytes())
@@ -155,7 +163,7 @@ def test_hub_paths_are_read_from_the_hubs_cache(folder, cli, monkeypatch):
     assert inside(snapshot, "m.safetensors.index.json", owner="test").is_file()
     monkeypatch.setenv("HF_HUB_CACHE", str(folder / "hub"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert cli("diff", "hf://owner/repo/m.safetensors.index.json", "m.safetensors.index.json").returncode == 0
+    assert cli("diff", f"hf://{prefix}/m.safetensors.index.json", "m.safetensors.index.json").returncode == 0
     missing = cli("diff", "hf://owner/repo/other.npy", "m.safetensors.index.json")
     assert missing.returncode == 2 and "hf://owner/repo/other.npy" in missing.stderr
 

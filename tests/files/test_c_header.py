@@ -7,7 +7,7 @@ import pytest
 
 import tensorkind as tk
 from tensorkind.dtypes import ECOSYSTEMS, SCALARS
-from tensorkind.dtypes.catalog import TYPES, VECTORS
+from tensorkind.dtypes.core import TYPES, VECTORS
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs gcc and g++")
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]

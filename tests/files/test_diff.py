@@ -121,3 +121,8 @@ def test_a_long_listing_reads_values_only_on_request():
     assert render(*listing(file)).count("[64]") == 600
     assert listing_document(file)["tensors"][0]["stats"] is None
     assert [entry["stats"]["count"] for entry in listing_document(file, names=["t59?"])["tensors"]] == [64] * 10
+
+
+def test_a_diff_of_models_says_that_it_saw_only_weights(examples, cli):
+    said = cli("diff", examples / "model.onnx", examples / "model.onnx").stdout
+    assert "Only weights were compared" in said and "tensorkind check" in said

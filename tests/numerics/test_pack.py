@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorkind as tk
-from tensorkind.dtypes import SCALARS
+from tensorkind.dtypes import ECOSYSTEMS, SCALARS
 from tensorkind.errors import InputError
 
 PACKED = [name for name, dtype in SCALARS.items() if dtype.is_packed]
@@ -32,7 +32,7 @@ def test_any_count(name, count):
     assert (tk.dtype(back.dtype).name, back.tobytes()) == (name, x.tobytes())
 
 
-@pytest.mark.parametrize("name", ["int2", "uint4", "float6_e3m2fn", "int48"])
+@pytest.mark.parametrize("name", ["int1", "int2", "uint4", "float6_e3m2fn", "int48"])
 def test_large_and_strided(name):
     x = tk.random(name, (3, 701, 303), seed=0)
     for view in (x, x.T, x[:, :, 2:]):
@@ -41,7 +41,7 @@ def test_large_and_strided(name):
         assert tk.unpack(packed, name, view.shape).tobytes() == view.tobytes()
 
 
-@pytest.mark.parametrize("name", [name for name in PACKED if name != "int48"])
+@pytest.mark.parametrize("name", [name for name in PACKED if name in ECOSYSTEMS["onnx"].entries])
 def test_onnx_packs_the_same(name):
     x = tk.random(name, (3, 7), seed=0)
     assert tk.pack(x).tobytes() == onnx.numpy_helper.from_array(x).raw_data

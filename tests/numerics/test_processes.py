@@ -93,3 +93,26 @@ def test_no_writable_folder_is_needed(install):
     blocked = install / "tensorkind/numerics/kernels/__pycache__"
     blocked.touch()  # a file in a folder's place stops even root
     assert python("-c", CAST, PYTHONPATH=install, NUMBA_CACHE_DIR="", HOME=blocked, XDG_CACHE_HOME=blocked) == "[2]\n"
+
+
+@pytest.mark.parametrize(
+    ("suffix", "damaged"),
+    [
+        ("nbi", lambda data: b""),
+        ("nbc", lambda data: data[:99]),
+        ("nbc", lambda data: data[:200] + bytes(999) + data[1199:]),
+    ],
+    ids=["empty index", "truncated code", "zeroed code"],
+)
+def test_a_damaged_cache_is_mended(tmp_path, suffix, damaged):
+    assert python("-c", CAST, NUMBA_CACHE_DIR=tmp_path) == "[2]\n"
+    (file,) = tmp_path.rglob(f"*.{suffix}")
+    file.write_bytes(damaged(file.read_bytes()))
+    assert python("-c", CAST, NUMBA_CACHE_DIR=tmp_path) == "[2]\n"
+    mended = file.stat().st_mtime_ns
+    assert python("-c", CAST, NUMBA_CACHE_DIR=tmp_path) == "[2]\n"
+    assert file.stat().st_mtime_ns == mended
+
+
+def test_kernels_compile_with_numbas_jit_disabled(tmp_path):
+    assert python("-c", CAST, NUMBA_DISABLE_JIT="1", NUMBA_CACHE_DIR=tmp_path) == "[2]\n"

@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from tensorkind.cli.file_options import ClusterOption, DTypeOption, ShapeOption, parse_sizes
+from tensorkind.cli import file_options
 from tensorkind.cli.output import JsonFlag, progress, show_json, write
 from tensorkind.errors import InputError
 
@@ -30,10 +30,18 @@ def command(
     overflow: Annotated[
         Literal["error", "saturate", "infinity", "nan", "wrap"], typer.Option(help="What a value out of range becomes.")
     ] = "error",
+    underflow: Annotated[
+        Literal["error", "zero"], typer.Option(help="Whether a tensor may lose its whole signal to rounding.")
+    ] = "error",
     bare: Annotated[bool, typer.Option("--bare", help="Drop metadata, scales and the comment line of text.")] = False,
-    dtype: DTypeOption = None,
-    shape: ShapeOption = None,
-    cluster: ClusterOption = None,
+    dtype: file_options.DTypeOption = None,
+    shape: file_options.ShapeOption = None,
+    separator: file_options.SeparatorOption = None,
+    decimal: file_options.DecimalOption = None,
+    skip_rows: file_options.SkipRowsOption = None,
+    columns: file_options.ColumnsOption = None,
+    empty_rows: file_options.EmptyRowsOption = None,
+    cluster: file_options.ClusterOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Change a tensor file's format, types or axis order."""
@@ -52,9 +60,15 @@ def command(
             all_types=all_types,
             rounding=rounding,
             overflow=overflow,
+            underflow=underflow,
             bare=bare,
             dtype=dtype,
-            shape=parse_sizes(shape),
+            shape=file_options.parse_sizes(shape),
+            separator=separator,
+            decimal=decimal,
+            skip_rows=skip_rows,
+            columns=columns,
+            empty_rows=empty_rows,
             cluster=cluster,
             progress=advance,
         )
@@ -67,7 +81,7 @@ def command(
 def _parse_axes(text: str | None) -> tuple[int, ...] | None:
     layouts = re.fullmatch(r"([A-Z]+):([A-Z]+)", (text or "").upper())
     if layouts is None:
-        return parse_sizes(text, "--axes")
+        return file_options.parse_sizes(text, "--axes")
     before, after = layouts.groups()
     if sorted(before) != sorted(after):
         raise InputError(f"--axes is {text!r}; expected the same letters on both sides, as in NCHW:NHWC.")

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from tensorkind.cli.file_options import ClusterOption, DTypeOption, ShapeOption, parse_sizes
+from tensorkind.cli import file_options
 from tensorkind.cli.output import JsonFlag, progress, show_json, write
 
 
@@ -15,9 +15,14 @@ def command(
     include: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Compare only these tensors.")] = None,
     exclude: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Leave these tensors out.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="List every tensor.")] = False,
-    dtype: DTypeOption = None,
-    shape: ShapeOption = None,
-    cluster: ClusterOption = None,
+    dtype: file_options.DTypeOption = None,
+    shape: file_options.ShapeOption = None,
+    separator: file_options.SeparatorOption = None,
+    decimal: file_options.DecimalOption = None,
+    skip_rows: file_options.SkipRowsOption = None,
+    columns: file_options.ColumnsOption = None,
+    empty_rows: file_options.EmptyRowsOption = None,
+    cluster: file_options.ClusterOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Compare two tensor files. Exits with 0 if they agree, 1 if they differ, and 2 on trouble."""
@@ -34,7 +39,12 @@ def command(
             include=include or (),
             exclude=exclude or (),
             dtype=dtype,
-            shape=parse_sizes(shape),
+            shape=file_options.parse_sizes(shape),
+            separator=separator,
+            decimal=decimal,
+            skip_rows=skip_rows,
+            columns=columns,
+            empty_rows=empty_rows,
             cluster=cluster,
             progress=advance,
         )

@@ -1,7 +1,7 @@
 """Options that the commands for tensor files share."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -10,6 +10,21 @@ from tensorkind.errors import InputError
 DTypeOption = Annotated[str | None, typer.Option("--dtype", metavar="TYPE", help="The type of a raw or text file.")]
 ShapeOption = Annotated[
     str | None, typer.Option("--shape", metavar="N,N", help="The shape of a raw or text file; one size may be -1.")
+]
+SeparatorOption = Annotated[
+    str | None, typer.Option("--separator", metavar="MARK", help="Between a text file's values: a mark, tab or space.")
+]
+DecimalOption = Annotated[
+    str | None, typer.Option("--decimal", metavar="MARK", help="A text file's decimal mark: . or ,")
+]
+SkipRowsOption = Annotated[
+    int | None, typer.Option("--skip-rows", metavar="N", help="The lines of a text file before its first value.")
+]
+ColumnsOption = Annotated[
+    str | None, typer.Option("--columns", metavar="N-N", help="A text file's columns of values, from 1: 2, 2-5 or 2-.")
+]
+EmptyRowsOption = Annotated[
+    Literal["nan", "skip"] | None, typer.Option("--empty-rows", help="What a text file's row of empty cells is.")
 ]
 ClusterOption = Annotated[
     str | None, typer.Option("--cluster", metavar="ADDRESS", help="Share a checkpoint's shards out on a Dask cluster.")

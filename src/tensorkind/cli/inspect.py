@@ -2,8 +2,7 @@ from typing import Annotated
 
 import typer
 
-from tensorkind.cli import options
-from tensorkind.cli.file_options import DTypeOption, ShapeOption, parse_sizes
+from tensorkind.cli import file_options, options
 from tensorkind.cli.output import JsonFlag, progress, show, show_json
 
 
@@ -27,8 +26,13 @@ def command(
             "--stats/--no-stats", help="Read values for statistics.  [default: small files and named tensors]"
         ),
     ] = None,
-    dtype: DTypeOption = None,
-    shape: ShapeOption = None,
+    dtype: file_options.DTypeOption = None,
+    shape: file_options.ShapeOption = None,
+    separator: file_options.SeparatorOption = None,
+    decimal: file_options.DecimalOption = None,
+    skip_rows: file_options.SkipRowsOption = None,
+    columns: file_options.ColumnsOption = None,
+    empty_rows: file_options.EmptyRowsOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show a model's inputs, outputs and operators, or a tensor file's contents."""
@@ -42,7 +46,17 @@ def command(
         return
     from tensorkind.reports.files.contents import listing, listing_document
 
-    opened = load(file, dtype=dtype, shape=parse_sizes(shape), mmap=True)
+    opened = load(
+        file,
+        dtype=dtype,
+        shape=file_options.parse_sizes(shape),
+        separator=separator,
+        decimal=decimal,
+        skip_rows=skip_rows,
+        columns=columns,
+        empty_rows=empty_rows,
+        mmap=True,
+    )
     with progress("Reading") as advance:
         describe = listing_document if as_json else listing
         described = describe(opened, names=names or (), values=values, progress=advance)

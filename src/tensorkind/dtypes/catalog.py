@@ -1,6 +1,32 @@
 """Every element type, declared once. Names are those of NumPy and ml_dtypes."""
 
-from tensorkind.dtypes.core import DType, FloatFormat, Kind, Specials
+from enum import StrEnum
+from typing import NamedTuple
+
+from tensorkind.dtypes.float_format import FloatFormat, Specials
+
+
+class Kind(StrEnum):
+    BOOL = "bool"
+    INT = "int"
+    UINT = "uint"
+    FLOAT = "float"
+    COMPLEX = "complex"
+    STRING = "string"
+
+
+class Declaration(NamedTuple):
+    name: str
+    kind: Kind
+    bits: int
+    float_format: FloatFormat | None = None
+
+    @property
+    def has_vectors(self) -> bool:
+        return self.kind in (Kind.INT, Kind.UINT, Kind.FLOAT) and self.bits in (8, 16, 32, 64)
+
+
+LANE_NAMES = ("x", "y", "z", "w")
 
 _FN, _FNUZ, _FINITE = Specials.NAN_AT_TOP, Specials.NAN_AT_NEGATIVE_ZERO, Specials.NONE
 
@@ -25,23 +51,19 @@ _FLOATS = {
 }
 _COMPLEX_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 
-SCALARS: dict[str, DType] = {
-    declared.name: declared
-    for declared in (
-        DType("bool", Kind.BOOL, 8),
-        *(DType(f"int{bits}", Kind.INT, bits) for bits in (2, 4, 8, 16, 32, 48, 64)),
-        *(DType(f"uint{bits}", Kind.UINT, bits) for bits in (2, 4, 8, 16, 32, 64)),
-        *(DType(name, Kind.FLOAT, layout.bits, layout) for name, layout in _FLOATS.items()),
-        *(DType(name, Kind.COMPLEX, 2 * _FLOATS[part].bits, _FLOATS[part]) for name, part in _COMPLEX_PARTS.items()),
-        DType("string", Kind.STRING, 0),
-    )
-}
+DECLARATIONS = (
+    Declaration("bool", Kind.BOOL, 8),
+    *(Declaration(f"int{bits}", Kind.INT, bits) for bits in (1, 2, 4, 8, 16, 32, 48, 64)),
+    *(Declaration(f"uint{bits}", Kind.UINT, bits) for bits in (1, 2, 4, 8, 16, 32, 64)),
+    *(Declaration(name, Kind.FLOAT, layout.bits, layout) for name, layout in _FLOATS.items()),
+    *(Declaration(name, Kind.COMPLEX, 2 * _FLOATS[part].bits, _FLOATS[part]) for name, part in _COMPLEX_PARTS.items()),
+    Declaration("string", Kind.STRING, 0),
+)
 
-VECTORS: dict[str, DType] = {
-    (vector := scalar.vector(lanes)).name: vector
-    for scalar in SCALARS.values()
-    if (scalar.is_float or scalar.is_integer) and not scalar.is_packed
-    for lanes in (1, 2, 3, 4)
+# Every type's name, scalars first, with the declaration and the number of its lanes.
+LANES: dict[str, tuple[Declaration, int]] = {scalar.name: (scalar, 1) for scalar in DECLARATIONS} | {
+    f"{scalar.name}x{lanes}": (scalar, lanes)
+    for scalar in DECLARATIONS
+    if scalar.has_vectors
+    for lanes in range(1, len(LANE_NAMES) + 1)
 }
-
-TYPES = SCALARS | VECTORS

@@ -1,119 +1,22 @@
-"""What an element type is, and the facts that follow from its declaration."""
+"""Element types, with the facts that follow from their declarations and their place in each ecosystem."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from tensorkind.errors import DTypeError
+from tensorkind.dtypes.catalog import DECLARATIONS, LANE_NAMES, LANES, Kind
+from tensorkind.dtypes.ecosystems import TABLES, Code, Entry
+from tensorkind.dtypes.float_format import FloatFormat
+from tensorkind.errors import DTypeError, suggest
 
 if TYPE_CHECKING:
     import numpy as np
 
-Code = int | tuple[int, ...]
-LANE_NAMES = ("x", "y", "z", "w")
 # NumPy has no int48, so its arrays are int64 with the type's name under this key in the dtype's metadata.
 NUMPY_TAG = "tensorkind"
-
-
-class Kind(StrEnum):
-    BOOL = "bool"
-    INT = "int"
-    UINT = "uint"
-    FLOAT = "float"
-    COMPLEX = "complex"
-    STRING = "string"
-
-
-class Specials(StrEnum):
-    """Which bit patterns of a float format are not numbers."""
-
-    IEEE = "ieee"  # the top exponent holds infinities and NaNs
-    NAN_AT_TOP = "fn"  # only the all-ones magnitude is NaN
-    NAN_AT_NEGATIVE_ZERO = "fnuz"
-    NONE = "finite"
-
-
-@dataclass(frozen=True)
-class FloatFormat:
-    exponent_bits: int
-    mantissa_bits: int
-    bias: int
-    specials: Specials = Specials.IEEE
-    signed: bool = True
-
-    @property
-    def bits(self) -> int:
-        return self.signed + self.exponent_bits + self.mantissa_bits
-
-    @property
-    def has_infinity(self) -> bool:
-        return self.specials is Specials.IEEE
-
-    @property
-    def has_nan(self) -> bool:
-        return self.specials is not Specials.NONE
-
-    @property
-    def has_zero(self) -> bool:
-        """A format without a mantissa has no subnormals, and zero is a subnormal."""
-        return self.mantissa_bits > 0
-
-    @property
-    def has_negative_zero(self) -> bool:
-        return self.signed and self.specials is not Specials.NAN_AT_NEGATIVE_ZERO
-
-    @property
-    def max_code(self) -> int:
-        """The bit pattern of the largest finite value."""
-        reserved = {Specials.IEEE: 1 << self.mantissa_bits, Specials.NAN_AT_TOP: 1}.get(self.specials, 0)
-        return (1 << self.exponent_bits + self.mantissa_bits) - 1 - reserved
-
-    @property
-    def max_exponent(self) -> int:
-        return (self.max_code >> self.mantissa_bits) - self.bias
-
-    @property
-    def min_exponent(self) -> int:
-        """The exponent of the smallest normal value."""
-        return self.has_zero - self.bias
-
-    @property
-    def max(self) -> float:
-        steps = 1 << self.mantissa_bits
-        return math.ldexp(1 + self.max_code % steps / steps, self.max_exponent)
-
-    @property
-    def min(self) -> float:
-        if self.signed:
-            return -self.max
-        return 0.0 if self.has_zero else self.smallest_normal
-
-    @property
-    def eps(self) -> float:
-        return math.ldexp(1, -self.mantissa_bits)
-
-    @property
-    def smallest_normal(self) -> float:
-        return math.ldexp(1, self.min_exponent)
-
-    @property
-    def smallest_positive(self) -> float:
-        return math.ldexp(1, self.min_exponent - self.mantissa_bits)
-
-    def fits_in(self, other: FloatFormat) -> bool:
-        return (
-            self.mantissa_bits <= other.mantissa_bits
-            and other.min <= self.min
-            and self.max <= other.max
-            and self.smallest_positive >= other.smallest_positive
-            and self.has_infinity <= other.has_infinity
-            and self.has_nan <= other.has_nan
-            and self.has_negative_zero <= other.has_negative_zero
-        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -160,7 +63,7 @@ class DType:
     def vector(self, lanes: int) -> DType:
         if not 1 <= lanes <= len(LANE_NAMES):
             raise DTypeError(f"A vector of {self} cannot have {lanes} lanes; expected 1 to {len(LANE_NAMES)}.")
-        if self.is_packed or not (self.is_float or self.is_integer):
+        if f"{self.scalar}x{lanes}" not in LANES:
             raise DTypeError(f"{self} has no vector form; lanes are integers or floats of 8, 16, 32 or 64 bits.")
         return replace(self.scalar, name=f"{self.scalar}x{lanes}", lanes=lanes, lane_type=self.scalar)
 
@@ -268,21 +171,77 @@ class DType:
 
     def spelling(self, ecosystem: str) -> str:
         """The type's name in an ecosystem, such as "Float16" in "winml"."""
-        from tensorkind.dtypes.ecosystems import find_ecosystem
-
         return find_ecosystem(ecosystem).entry(self).spelling
 
     def code(self, ecosystem: str) -> Code:
         """The type's enum value in an ecosystem; a tuple for "dlpack" and "hip-channel"."""
-        from tensorkind.dtypes.ecosystems import find_ecosystem
-
         return find_ecosystem(ecosystem).code(self)
 
     def _like(self, scalar_name: str) -> DType:
-        from tensorkind.dtypes.catalog import SCALARS
-
         return SCALARS[scalar_name].vector(self.lanes) if self.is_vector else SCALARS[scalar_name]
 
     def _require(self, condition: bool, fact: str) -> None:
         if not condition:
             raise DTypeError(f"{self} has no {fact}.")
+
+
+@dataclass(frozen=True)
+class Ecosystem:
+    name: str
+    title: str
+    entries: Mapping[str, Entry]  # by our name; where types share a spelling or a code, the first is meant
+
+    def entry(self, dtype: DType) -> Entry:
+        if dtype.name in self.entries:
+            return self.entries[dtype.name]
+        nearest = self.nearest_lossless(dtype)
+        remedy = (
+            f"The nearest type there that holds every value is {nearest} ({self.entries[nearest.name].spelling})."
+            if nearest
+            else "No type there holds every value."
+        )
+        raise DTypeError(f"{self.title} has no {dtype}. {remedy}")
+
+    def code(self, dtype: DType) -> Code:
+        spelling, code = self.entry(dtype)
+        if code is None:
+            raise DTypeError(f"{self.title} has no code for {dtype}, only the spelling {spelling!r}.")
+        return code
+
+    def from_code(self, code: Code) -> DType:
+        for name, entry in self.entries.items():
+            if entry.code == code:
+                return TYPES[name]
+        known = sorted({entry.code for entry in self.entries.values() if isinstance(entry.code, int)})
+        expected = f"; expected one of {', '.join(map(str, known))}" if known else ""
+        raise DTypeError(f"{self.title} has no element type with the code {code}{expected}.")
+
+    def nearest_lossless(self, dtype: DType) -> DType | None:
+        holders = [TYPES[name] for name in self.entries if dtype.is_lossless_to(TYPES[name])]
+        return min(
+            holders,
+            key=lambda held: (
+                held.kind is Kind.COMPLEX,
+                held.is_float != dtype.is_float,
+                held.bits,
+                held.kind != dtype.kind,
+            ),
+            default=None,
+        )
+
+
+SCALARS = {declared.name: DType(*declared) for declared in DECLARATIONS}
+VECTORS = {name: SCALARS[lane.name].vector(count) for name, (lane, count) in LANES.items() if name not in SCALARS}
+TYPES = SCALARS | VECTORS
+ECOSYSTEMS = {name: Ecosystem(name, *table) for name, table in TABLES.items()}
+_OTHER_NAMES = {"ml-dtypes": "numpy", "pytorch": "torch", "litert": "tflite", "js": "web", "onnxruntime-js": "web"}
+
+
+def find_ecosystem(name: str) -> Ecosystem:
+    key = name.lower().replace("_", "-")
+    key = _OTHER_NAMES.get(key, key)
+    if key not in ECOSYSTEMS:
+        raise DTypeError(
+            f"Unknown ecosystem {name!r}; expected one of {', '.join(ECOSYSTEMS)}.{suggest(key, ECOSYSTEMS)}"
+        )
+    return ECOSYSTEMS[key]

@@ -1,62 +1,16 @@
 """How each ecosystem, and each version of its schema, spells and numbers the element types."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from tensorkind.dtypes.catalog import SCALARS, TYPES, VECTORS
-from tensorkind.dtypes.core import Code, DType, Kind
-from tensorkind.errors import DTypeError, suggest
+from tensorkind.dtypes.catalog import DECLARATIONS, LANES, Declaration, Kind
+
+Code = int | tuple[int, ...]
 
 
 class Entry(NamedTuple):
     spelling: str
     code: Code | None = None
-
-
-@dataclass(frozen=True)
-class Ecosystem:
-    name: str
-    title: str
-    entries: Mapping[str, Entry]  # by our name; where types share a spelling or a code, the first is meant
-
-    def entry(self, dtype: DType) -> Entry:
-        if dtype.name in self.entries:
-            return self.entries[dtype.name]
-        nearest = self.nearest_lossless(dtype)
-        remedy = (
-            f"The nearest type there that holds every value is {nearest} ({self.entries[nearest.name].spelling})."
-            if nearest
-            else "No type there holds every value."
-        )
-        raise DTypeError(f"{self.title} has no {dtype}. {remedy}")
-
-    def code(self, dtype: DType) -> Code:
-        spelling, code = self.entry(dtype)
-        if code is None:
-            raise DTypeError(f"{self.title} has no code for {dtype}, only the spelling {spelling!r}.")
-        return code
-
-    def from_code(self, code: Code) -> DType:
-        for name, entry in self.entries.items():
-            if entry.code == code:
-                return TYPES[name]
-        known = sorted({entry.code for entry in self.entries.values() if isinstance(entry.code, int)})
-        expected = f"; expected one of {', '.join(map(str, known))}" if known else ""
-        raise DTypeError(f"{self.title} has no element type with the code {code}{expected}.")
-
-    def nearest_lossless(self, dtype: DType) -> DType | None:
-        holders = [TYPES[name] for name in self.entries if dtype.is_lossless_to(TYPES[name])]
-        return min(
-            holders,
-            key=lambda held: (
-                held.kind is Kind.COMPLEX,
-                held.is_float != dtype.is_float,
-                held.bits,
-                held.kind != dtype.kind,
-            ),
-            default=None,
-        )
 
 
 def _table(text: str) -> dict[str, Entry]:
@@ -114,8 +68,9 @@ _TYPED_ARRAYS = _table("""
     int32 Int32Array, uint32 Uint32Array, int64 BigInt64Array, uint64 BigUint64Array, float16 Float16Array,
     bool Uint8Array, int4 Uint8Array, uint4 Uint8Array, string string[]""")
 
-_TORCH_NAMES = """bool int2 int4 int8 int16 int32 int64 uint2 uint4 uint8 uint16 uint32 uint64 float16 bfloat16 float32
-    float64 complex32 complex64 complex128 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu"""
+_TORCH_NAMES = """bool int1 int2 int4 int8 int16 int32 int64 uint1 uint2 uint4 uint8 uint16 uint32 uint64 float16
+    bfloat16 float32 float64 complex32 complex64 complex128 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz
+    float8_e8m0fnu"""
 _TORCH = {name: Entry(name) for name in _TORCH_NAMES.split()} | {"float4_e2m1fn": Entry("float4_e2m1fn_x2")}
 
 _HIP_DATA_TYPES = _table("""
@@ -170,62 +125,44 @@ def _hip_names() -> Iterator[tuple[str, Entry]]:
     yield from ((name, Entry(spelling)) for name, spelling in spellings.items())
 
 
-def _hip_texels() -> list[DType]:
-    """The types that a HIP array can hold: one, two or four channels."""
-    return [dtype for dtype in TYPES.values() if dtype.scalar.name in _HIP_ARRAY_FORMATS and dtype.lanes != 3]
-
-
-def _hip_channel(dtype: DType) -> Entry:
-    kind_name, kind_code = _HIP_CHANNEL_KINDS[dtype.kind]
-    widths = [dtype.bits if lane < dtype.lanes else 0 for lane in range(4)]
+def _hip_channel(lane: Declaration, count: int) -> Entry:
+    kind_name, kind_code = _HIP_CHANNEL_KINDS[lane.kind]
+    widths = [lane.bits if place < count else 0 for place in range(4)]
     return Entry(f"{{{', '.join(map(str, widths))}, hipChannelFormatKind{kind_name}}}", (*widths, kind_code))
 
 
 def _dlpack() -> Iterator[tuple[str, Entry]]:
-    for dtype in (*SCALARS.values(), *VECTORS.values()):
-        narrow_float = dtype.is_float and dtype.bits < 16
-        generic = None if narrow_float else _DLPACK_KINDS.get(dtype.kind)
-        if found := _DLPACK_FLOATS.get(dtype.scalar.name, generic):
+    for name, (lane, count) in LANES.items():
+        narrow_float = lane.kind is Kind.FLOAT and lane.bits < 16
+        generic = None if narrow_float else _DLPACK_KINDS.get(lane.kind)
+        if found := _DLPACK_FLOATS.get(lane.name, generic):
             spelling, code = found
             assert isinstance(code, int)
-            yield dtype.name, Entry(f"{{{spelling}, {dtype.bits}, {dtype.lanes}}}", (code, dtype.bits, dtype.lanes))
+            yield name, Entry(f"{{{spelling}, {lane.bits}, {count}}}", (code, lane.bits, count))
 
 
-_NUMPY = {name: Entry(name) for name in SCALARS if name != "int48"} | {"string": Entry("object")}
+# A HIP array holds one, two or four channels.
+_HIP_TEXELS = {name: (lane, n) for name, (lane, n) in LANES.items() if lane.name in _HIP_ARRAY_FORMATS and n != 3}
+_NUMPY = {name: Entry(name) for name, *_ in DECLARATIONS if name != "int48"} | {"string": Entry("object")}
 
-ECOSYSTEMS: dict[str, Ecosystem] = {
-    ecosystem.name: ecosystem
-    for ecosystem in (
-        Ecosystem("numpy", "NumPy with ml_dtypes", _NUMPY),
-        Ecosystem("torch", "torch", _TORCH),
-        Ecosystem("onnx", "ONNX", _ONNX),
-        Ecosystem("web", "onnxruntime JavaScript", {name: Entry(name) for name in _TYPED_ARRAYS}),
-        Ecosystem("typedarray", "JavaScript typed arrays", _TYPED_ARRAYS),
-        Ecosystem(
-            "typedarray-fallback", "JavaScript without Float16Array", _TYPED_ARRAYS | _table("float16 Uint16Array")
-        ),
-        Ecosystem("winml", "WinML TensorKind", _WINML),
-        Ecosystem("tflite", "TFLite schema", _TFLITE),
-        Ecosystem("tflite-c", "TFLite C API", _TFLITE_C),
-        Ecosystem("tosa", "TOSA", _TOSA),
-        Ecosystem("tosa-2024", "TOSA schema of 2024", _TOSA_2024),
-        Ecosystem("tosa-2022", "TOSA schema of 2022", _TOSA_2022),
-        Ecosystem("hip", "HIP", dict(_hip_names())),
-        Ecosystem("hip-datatype", "hipDataType", _HIP_DATA_TYPES),
-        Ecosystem("hip-array", "hipArray_Format", {t.name: _HIP_ARRAY_FORMATS[t.scalar.name] for t in _hip_texels()}),
-        Ecosystem("hip-channel", "hipChannelFormatDesc", {t.name: _hip_channel(t) for t in _hip_texels()}),
-        Ecosystem("safetensors", "safetensors", _SAFETENSORS),
-        Ecosystem("dlpack", "DLPack", dict(_dlpack())),
-    )
+# Each ecosystem's title and entries.
+TABLES: dict[str, tuple[str, dict[str, Entry]]] = {
+    "numpy": ("NumPy with ml_dtypes", _NUMPY),
+    "torch": ("torch", _TORCH),
+    "onnx": ("ONNX", _ONNX),
+    "web": ("onnxruntime JavaScript", {name: Entry(name) for name in _TYPED_ARRAYS}),
+    "typedarray": ("JavaScript typed arrays", _TYPED_ARRAYS),
+    "typedarray-fallback": ("JavaScript without Float16Array", _TYPED_ARRAYS | _table("float16 Uint16Array")),
+    "winml": ("WinML TensorKind", _WINML),
+    "tflite": ("TFLite schema", _TFLITE),
+    "tflite-c": ("TFLite C API", _TFLITE_C),
+    "tosa": ("TOSA", _TOSA),
+    "tosa-2024": ("TOSA schema of 2024", _TOSA_2024),
+    "tosa-2022": ("TOSA schema of 2022", _TOSA_2022),
+    "hip": ("HIP", dict(_hip_names())),
+    "hip-datatype": ("hipDataType", _HIP_DATA_TYPES),
+    "hip-array": ("hipArray_Format", {name: _HIP_ARRAY_FORMATS[lane.name] for name, (lane, _) in _HIP_TEXELS.items()}),
+    "hip-channel": ("hipChannelFormatDesc", {name: _hip_channel(*lanes) for name, lanes in _HIP_TEXELS.items()}),
+    "safetensors": ("safetensors", _SAFETENSORS),
+    "dlpack": ("DLPack", dict(_dlpack())),
 }
-_OTHER_NAMES = {"ml-dtypes": "numpy", "pytorch": "torch", "litert": "tflite", "js": "web", "onnxruntime-js": "web"}
-
-
-def find_ecosystem(name: str) -> Ecosystem:
-    key = name.lower().replace("_", "-")
-    key = _OTHER_NAMES.get(key, key)
-    if key not in ECOSYSTEMS:
-        raise DTypeError(
-            f"Unknown ecosystem {name!r}; expected one of {', '.join(ECOSYSTEMS)}.{suggest(key, ECOSYSTEMS)}"
-        )
-    return ECOSYSTEMS[key]

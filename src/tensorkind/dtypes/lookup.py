@@ -7,9 +7,8 @@ from functools import cache, lru_cache
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tensorkind.dtypes.catalog import SCALARS, TYPES, VECTORS
-from tensorkind.dtypes.core import LANE_NAMES, NUMPY_TAG, DType
-from tensorkind.dtypes.ecosystems import ECOSYSTEMS, Ecosystem, find_ecosystem
+from tensorkind.dtypes.catalog import LANE_NAMES
+from tensorkind.dtypes.core import ECOSYSTEMS, NUMPY_TAG, SCALARS, TYPES, VECTORS, DType, Ecosystem, find_ecosystem
 from tensorkind.errors import DTypeError, suggest
 
 if TYPE_CHECKING:

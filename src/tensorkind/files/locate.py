@@ -8,6 +8,7 @@ from pathlib import Path, PureWindowsPath
 from tensorkind.errors import FileError, suggest
 
 HUB_SCHEME = "hf://"
+_REPOSITORIES = ("models--", "datasets--", "spaces--", "kernels--")
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
@@ -39,9 +40,8 @@ def inside(folder: str | os.PathLike[str], relative: str, *, owner: str | os.Pat
         # Each file of a snapshot is a link to a blob, which may itself be a link to a store shared by the whole cache.
         homes += [(repository / "blobs").resolve(), (repository.parent / "blobs").resolve()]
         if not path.exists():
-            owner_and_name = repository.name.removeprefix("models--").replace("--", "/")
             within = path.absolute().relative_to(snapshot).as_posix()
-            _download(f"{HUB_SCHEME}{owner_and_name}@{snapshot.name}/{within}")
+            _download(f"{HUB_SCHEME}{repository.name.replace('--', '/')}@{snapshot.name}/{within}")
     if not any(Path(os.path.realpath(path)).is_relative_to(home) for home in homes):
         raise refusal
     if not path.is_file():
@@ -50,23 +50,25 @@ def inside(folder: str | os.PathLike[str], relative: str, *, owner: str | os.Pat
 
 
 def _hub_snapshot(folder: Path) -> Path | None:
-    """The root of the cached hub snapshot that `folder` is in: CACHE/models--OWNER--REPO/snapshots/COMMIT."""
+    """The root of the cached hub snapshot that `folder` is in: CACHE/TYPE--OWNER--REPO/snapshots/COMMIT."""
     for candidate in (folder.absolute(), *folder.absolute().parents):
-        if candidate.parent.name == "snapshots" and candidate.parent.parent.name.startswith("models--"):
+        if candidate.parent.name == "snapshots" and candidate.parent.parent.name.startswith(_REPOSITORIES):
             return candidate
     return None
 
 
 def _download(url: str) -> Path:
-    parts = url.removeprefix(HUB_SCHEME).split("/", 2)
-    if len(parts) < 3 or not all(parts):
-        raise FileError(f"{url} names no file; expected hf://OWNER/REPO/PATH or hf://OWNER/REPO@REVISION/PATH.")
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, parse_hf_uri
 
-    owner, repository, name = parts
-    repository, _, revision = repository.partition("@")
+    expected = "expected hf://[TYPE/]OWNER/REPO[@REVISION]/PATH"
     try:
-        return Path(hf_hub_download(f"{owner}/{repository}", name, revision=revision or None))
+        place = parse_hf_uri(url)
+    except ValueError as error:
+        raise FileError(f"{str(error).rstrip('.')}; {expected}.") from None
+    if not (place.is_repo and place.path_in_repo):
+        raise FileError(f"{url} names no file of a repository; {expected}.")
+    try:
+        return Path(hf_hub_download(place.id, place.path_in_repo, repo_type=place.type, revision=place.revision))
     except Exception as error:  # the hub client raises its own errors and those of its HTTP library
         reason = " ".join(str(error).split())
         raise FileError(f"Cannot fetch {url} from the Hugging Face hub: {reason}") from error

@@ -9,8 +9,8 @@ import numpy as np
 from tensorkind.dtypes import SCALARS, DType
 from tensorkind.files.values import Values
 from tensorkind.numerics.arrays import Array
+from tensorkind.numerics.kernels import Kernel
 from tensorkind.numerics.rules import Overflow, Rounding, cast_rule
-from tensorkind.numerics.tiles import Kernel
 
 SINGLE = SCALARS["float32"]
 

@@ -26,6 +26,7 @@ from tensorkind.files.limits import blaming, checked_shape, subject
 from tensorkind.files.locate import locate
 from tensorkind.files.outputs import check_tensor_output
 from tensorkind.files.tensors import Contents, Hint, Tensor, Value
+from tensorkind.files.text.options import TextOptions
 
 
 class MissingTensorError(Error, KeyError):
@@ -119,16 +120,22 @@ def load(
     dtype: DTypeLike | None = None,
     shape: Sequence[int] | None = None,
     mmap: bool = False,
+    **text: Any,
 ) -> TensorFile:
     """Opens a tensor file, a folder, a model's weights or an image.
 
     `dtype` and `shape`, which may hold one -1, describe a raw or text file. Without them raw bytes are uint8, and
-    text is int64 or float64 in the shape of its rows.
+    text is int64 or float64 in the shape of its rows. `separator`, `decimal`, `skip_rows`, `columns` and `empty_rows`
+    settle how ambiguous text is laid out.
 
     Arrays are the caller's own. With `mmap` they are read-only views of the file where it allows that, and the file
     must then not be rewritten while they are in use.
     """
-    hint = Hint(None if dtype is None else find_dtype(dtype), None if shape is None else _hinted_shape(shape))
+    hint = Hint(
+        None if dtype is None else find_dtype(dtype),
+        None if shape is None else _hinted_shape(shape),
+        TextOptions(**text),
+    )
     return read(path, hint, mmap=mmap)
 
 
@@ -141,6 +148,8 @@ def read(path: str | os.PathLike[str], hint: Hint, *, mmap: bool = True) -> Tens
     with blaming(path):
         located = locate(path)
         file_format = formats.for_reading(located)
+        if file_format is not formats.TEXT and hint.text != TextOptions():
+            raise InputError("it is not a text file, so the options for text do not apply")
         contents = notes.decode(file_format.read(located, hint))
         return TensorFile(located, file_format, _described(contents, hint), mmap=mmap)
 

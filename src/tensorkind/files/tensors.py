@@ -16,6 +16,7 @@ from tensorkind.dtypes import dtype as find_dtype
 from tensorkind.errors import InputError
 from tensorkind.files.buffers import Buffer
 from tensorkind.files.limits import MAX_RANK, checked_shape, subject
+from tensorkind.files.text.options import TextOptions
 from tensorkind.files.values import ArrayValues, Elementwise, PackedValues, Reinterpreted, Values
 from tensorkind.numerics.arrays import Array, as_array
 from tensorkind.numerics.quantized import BLOCK_SCHEMES, Quantized
@@ -161,4 +162,5 @@ class Hint:
 
     dtype: DType | None = None
     shape: tuple[int, ...] | None = None
+    text: TextOptions = TextOptions()  # noqa: RUF009 - it is frozen
     provisional: bool = False  # the values will not be used, so ambiguous text is no error

@@ -11,8 +11,9 @@ from tensorkind.errors import InputError
 from tensorkind.numerics.affine import exact_float, find_ranges
 from tensorkind.numerics.arrays import Array
 from tensorkind.numerics.grouping import WHOLE_TENSOR, find_grouping
+from tensorkind.numerics.kernels import Kernel
 from tensorkind.numerics.quantized import BlockScheme, Quantized
-from tensorkind.numerics.tiles import Kernel, contiguous, run_tiles
+from tensorkind.numerics.tiles import contiguous, run_tiles
 
 _SINGLE = SCALARS["float32"]
 _SMALLEST_GLOBAL_SCALE = 2.0**-120  # keeps the reciprocal of every block's scale finite

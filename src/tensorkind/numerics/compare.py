@@ -13,13 +13,16 @@ from tensorkind.dtypes import DType, FloatFormat, Kind
 from tensorkind.dtypes import dtype as find_dtype
 from tensorkind.errors import DTypeError, InputError, MismatchError
 from tensorkind.numerics.arrays import Array, ArrayLike, as_array, as_parts, index_of
+from tensorkind.numerics.kernels import Kernel
 from tensorkind.numerics.measures import Comparison, Energies
-from tensorkind.numerics.tiles import Kernel, run_tiles
+from tensorkind.numerics.tiles import run_tiles
 from tensorkind.numerics.vectors import format_value
 
-__all__ = ["Comparison", "assert_close", "compare", "default_tolerance"]
+__all__ = ["Comparison", "assert_close", "compare", "default_tolerance", "has_lost_signal", "underflow_error"]
 
 _LARGEST_ATOL = 1e-5
+# Below this SNR the error is about as large as the values themselves: all zeros give 0 dB.
+LEAST_SIGNAL_DB = 1.0
 _ATOL_SHARE = 0.01  # of the expected values' root mean square
 # Where sums of squares leave this range, the pass is repeated on values times 2^+-_RESCALE.
 _SAFE_ENERGY = (2.0**-800, 2.0**900)
@@ -33,12 +36,17 @@ def default_tolerance(*types: DType) -> tuple[float, float]:
         return 0.0, 0.0
     # One step for 8-bit floats, and more for types with digits to spare: 2 for bfloat16, 16 for float32.
     rtol = max(min(0.5, layout.eps * 2 ** (layout.mantissa_bits // 5)) for layout in layouts)
-    return rtol, max(min(rtol, _LARGEST_ATOL), _underflow(types))
+    return rtol, max(min(rtol, _LARGEST_ATOL), underflow_error(*types))
 
 
-def _underflow(types: tuple[DType, ...]) -> float:
+def underflow_error(*types: DType) -> float:
     """The error of rounding a value near zero."""
     return max((dtype.float_format.smallest_positive / 2 for dtype in types if dtype.float_format), default=0.0)
+
+
+def has_lost_signal(result: Comparison, underflow: float) -> bool:
+    """Whether one side has next to nothing of the other, as when a type's `underflow_error` swallows the values."""
+    return result.snr_db < LEAST_SIGNAL_DB and bool(result.energies.signal or result.max_abs_error <= underflow)
 
 
 def _coarser(types: tuple[DType, DType]) -> FloatFormat | None:
@@ -70,7 +78,7 @@ def _plan(actual: np.dtype[Any], expected: np.dtype[Any], by_ulps: bool) -> _Pla
 
     has_float64 = any(dtype.float_format and dtype.float_format.bits == 64 for dtype in types)
     kernel = compare_kernel(*types, _coarser(types), by_ulps)
-    return _Plan(kernel, *default_tolerance(*types), _underflow(types), has_float64)
+    return _Plan(kernel, *default_tolerance(*types), underflow_error(*types), has_float64)
 
 
 def compare(
@@ -103,7 +111,9 @@ def compare(
         root = math.sqrt(result.energies.signal / found.size) * 2.0 ** (result.energies.exponent // 2)
         atol = max(plan.least_atol, _ATOL_SHARE * root)
         if atol < plan.atol and atol < result.max_abs_error:
-            return _measure(plan, found, wanted, plan.rtol, atol, 0.0)
+            result = _measure(plan, found, wanted, plan.rtol, atol, 0.0)
+    if result.max_abs_error and result.ok and has_lost_signal(result, plan.least_atol):
+        return _measure(plan, found, wanted, plan.rtol, 0.0, 0.0)
     return result
 
 

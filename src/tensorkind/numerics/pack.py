@@ -13,7 +13,7 @@ from tensorkind.numerics.arrays import Array, ArrayLike, Shape, as_array, as_sha
 from tensorkind.numerics.cast import cast, refuse
 from tensorkind.numerics.tiles import contiguous, run_tiles
 
-_GROUP = 4  # elements that fill whole bytes in every type
+_GROUP = 8  # elements that fill whole bytes in every type
 
 
 def pack(array: ArrayLike, dtype: DTypeLike | None = None) -> Array:

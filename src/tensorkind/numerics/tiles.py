@@ -13,10 +13,9 @@ import numpy as np
 from tensorkind.dtypes import DType
 from tensorkind.errors import InputError
 from tensorkind.numerics.arrays import Array, ArrayLike, output_array
+from tensorkind.numerics.kernels import Kernel
 from tensorkind.numerics.threads import parallel_map
 
-# Takes one tuple of arguments. Nothing is checked: arrays must be contiguous, native and large enough.
-Kernel = Callable[[tuple[Any, ...]], Any]
 _Box = tuple[int, tuple[Any, ...]]  # the position of its first element in C order, and its index
 
 # In elements. Neither depends on the number of threads, so neither do sums.

@@ -14,6 +14,7 @@ from tensorkind.errors import InputError
 
 _CHANNEL_COUNTS = {1: "L", 3: "RGB", 4: "RGBA"}
 _SMALLEST_SIDE = 16
+_LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as Pillow turns 8-bit colour to grey
 Levels = tuple[tuple[float, ...], tuple[float, ...], str]  # black, white, and where they come from
 
 
@@ -56,20 +57,36 @@ def image_layout(pair: InputPair, shape: Shape) -> ImageLayout | None:
     return layout if is_large and (channels > 1 or (len(shape) == 4 and 0.5 < height / width < 2)) else None
 
 
-def pixel_levels(pair: InputPair, link: Link) -> Levels | None:
+def pixel_levels(pair: InputPair, link: Link, full: int = 255) -> Levels | None:
+    """`full` is white in the picture, which an integer input keeps if it is wide enough."""
     info, (low, high) = _image_info(pair), link.limits
     if exact := [end.encoding.dtype for end in (link.reference, link.candidate) if end.encoding.is_exact]:
         darkest = float(exact[0].min if exact[0].bits == 8 else 0)
-        return (darkest,), (darkest + 255,), ""
+        return (darkest,), (darkest + (full if full <= exact[0].max else 255),), ""
     if info.black and info.white:
         return info.black, info.white, " (the model's image metadata)"
     return ((low,), (high,), " (the calibrated range)") if math.isfinite(low) else None
 
 
-def fit_picture(pixels: Array, pair: InputPair, link: Link, requested: Range | None, file: str) -> tuple[Array, str]:
-    """Real values in the reference's layout, and how they were made."""
+def _resampled(pixels: Array, size: tuple[int, int], channels: int) -> Array:
+    """Height x width x channels, on the pixels' own scale."""
     from PIL import Image
 
+    if pixels.dtype == np.uint8:
+        picture = Image.fromarray(pixels).convert(_CHANNEL_COUNTS[channels])
+        return np.atleast_3d(np.asarray(picture.resize(size, Image.Resampling.BILINEAR)))
+    # Pillow has no colour mode of more than 8 bits, so each channel is a picture of floats.
+    planes = list(np.moveaxis(np.atleast_3d(pixels), -1, 0).astype(np.float32))
+    alpha = planes.pop() if len(planes) % 2 == 0 else np.full_like(planes[0], np.iinfo(pixels.dtype).max)
+    if channels > 1:
+        planes = [*planes * (3 // len(planes)), alpha][:channels]
+    elif len(planes) > 1:
+        planes = [np.tensordot(np.float32(_LUMA), planes, 1)]
+    return np.dstack([Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR) for plane in planes])
+
+
+def fit_picture(pixels: Array, pair: InputPair, link: Link, requested: Range | None, file: str) -> tuple[Array, str]:
+    """Real values in the reference's layout, and how they were made."""
     dims = tuple(next((dim for dim in both if isinstance(dim, int)), None) for both in pair.dims() or ())
     is_plane = len(dims) == 2 and min(dim or 0 for dim in dims) > 1
     padded = (1, *dims) if is_plane else dims
@@ -80,16 +97,14 @@ def fit_picture(pixels: Array, pair: InputPair, link: Link, requested: Range | N
         )
     batch, height, width, channels = layout.as_nhwc(tuple(dim or 0 for dim in padded))
     order = _image_info(pair).channels or ("gray" if channels == 1 else "rgb")
-    picture = Image.fromarray(pixels if pixels.dtype == np.uint8 else (pixels >> 8).astype(np.uint8))
-    picture = picture.convert(_CHANNEL_COUNTS[channels or 3])
-    size = (width or picture.width, height or picture.height)
-    steps = [] if size == picture.size else [f"resized to {size[0]}x{size[1]} (bilinear)"]
-    values = np.asarray(picture.resize(size, Image.Resampling.BILINEAR)).reshape(1, size[1], size[0], -1)
+    size = (width or pixels.shape[1], height or pixels.shape[0])
+    steps = [] if size == pixels.shape[1::-1] else [f"resized to {size[0]}x{size[1]} (bilinear)"]
+    values, full = _resampled(pixels, size, channels or 3)[np.newaxis], int(np.iinfo(pixels.dtype).max)
     if order == "bgr":
         values = values[..., [2, 1, 0, 3][: values.shape[-1]]]
-    chosen: Levels | None = ((requested[0],), (requested[1],), "") if requested else pixel_levels(pair, link)
+    chosen: Levels | None = ((requested[0],), (requested[1],), "") if requested else pixel_levels(pair, link, full)
     black, white, reason = chosen or ((0.0,), (1.0,), " (--range changes that)")
-    placed = layout.place(values.repeat(batch or 1, 0), black, white, 255)
+    placed = layout.place(values.repeat(batch or 1, 0), black, white, full)
     steps += [order.upper(), "NCHW" if layout.channels_first else "NHWC"]
     steps.append(f"scaled to {min(black):.4g} to {max(white):.4g}{reason}")
     return placed.reshape(placed.shape[-len(dims) :]), ", ".join(steps)

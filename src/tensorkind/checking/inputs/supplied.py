@@ -3,23 +3,26 @@
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
 from tensorkind.checking.encoding import Array, Encoding
+from tensorkind.checking.inputs.folders import samples_in
 from tensorkind.checking.inputs.images import fit_picture
 from tensorkind.checking.inputs.shapes import InputPair, dimension_kind, fit
 from tensorkind.checking.links import Link, Shape, channel_moves, reordered, squeezed
 from tensorkind.checking.settings import Data, Range
-from tensorkind.dtypes import Kind, Quantization, TensorSpec, dtype, format_shape
+from tensorkind.dtypes import DType, Kind, Quantization, TensorSpec, dtype, format_shape
 from tensorkind.errors import FileError, InputError, suggest
 from tensorkind.files.formats.table import IMAGE, RAW, by_suffix
 from tensorkind.files.locate import locate
-from tensorkind.files.store import is_tensor_file, load, peek
+from tensorkind.files.store import TensorFile, load, peek
+from tensorkind.files.text.cells import AmbiguousTextError
 from tensorkind.numerics.arrays import as_array
 from tensorkind.numerics.quantize import dequantize
 from tensorkind.numerics.quantized import Quantized
@@ -34,12 +37,24 @@ def split_value(value: Array | Quantized) -> tuple[Array, Quantization | None]:
 def load_flat(path: Path, spec: TensorSpec) -> Array:
     """A raw or text file in the tensor's type. Text for a quantised tensor may hold real numbers instead."""
     try:
-        (value,) = load(path, dtype=spec.dtype, mmap=True).values()
+        (value,) = _load_as(path, spec.dtype, spec).values()
     except FileError:
         if spec.quantization is None or by_suffix(path) is RAW:
             raise
-        (value,) = load(path, dtype="float32", mmap=True).values()
+        (value,) = _load_as(path, dtype("float32"), spec).values()
     return split_value(value)[0]
+
+
+def _load_as(path: Path, element: DType, spec: TensorSpec) -> TensorFile:
+    """The tensor's size may settle what ambiguous text leaves open."""
+    for shape in (None, (-1, spec.size or 1)):
+        try:
+            return load(path, dtype=element, shape=shape, mmap=True)
+        except FileError as error:
+            if not isinstance(error.__cause__, AmbiguousTextError):
+                raise
+            refusal = f"{error} Those are options of `tensorkind convert`, which can make a .npy file of it."
+    raise FileError(refusal)
 
 
 @dataclass(frozen=True)
@@ -87,7 +102,7 @@ class Supply:
             values, quantization = (
                 (load_flat(self.origin, slot.pair.reference), None) if is_flat else split_value(file[self.key])
             )
-            if file.format is IMAGE:
+            if file.format is IMAGE and values.dtype.kind == "u":  # a TIFF of floats has no black and white
                 values, how = fit_picture(values, slot.pair, slot.link, slot.requested_range, self.label)
                 return Given(values[np.newaxis], None, 0, how)
         else:
@@ -189,25 +204,12 @@ def _sample_shape(spec: TensorSpec, smallest: Shape, values: Array, splits_batch
     return smallest if values.size == size or are_samples else None
 
 
-def _natural(path: Path) -> list[str | int]:
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", path.name))]
-
-
-def _samples_in(folder: Path) -> list[Path]:
-    """Empty for a test_data_set folder, which is one sample. Class folders of images are searched too."""
-    if any(re.fullmatch(r"input_\d+\.pb", entry.name) for entry in folder.iterdir()):
-        return []
-    entries = sorted((entry for entry in folder.iterdir() if not entry.name.startswith(".")), key=_natural)
-    found = [
-        path
-        for entry in entries
-        if is_tensor_file(entry)
-        for path in (entry.is_dir() and _samples_in(entry)) or [entry]
-    ]
-    pictures = [path for path in found if by_suffix(path) is IMAGE]
-    if not found:
-        raise InputError(f"{folder} holds no tensor files or images.")
-    return pictures or found  # label lists often lie beside images
+def _is_one_sample_for(slots: Iterable[Slot], path: Path) -> bool:
+    for slot in slots:
+        with suppress(FileError, InputError):
+            if any(len(Supply(slot, str(path), path, key)) == 1 for key in peek(path)):
+                return True
+    return False
 
 
 def gather(
@@ -232,7 +234,7 @@ def gather(
             supplies[place] = Supply(slot, f"the array for {slot.names[0]!r}", stored, "", splits_batches)
             continue
         path, label = locate(item), os.fspath(item)
-        samples = _samples_in(path) if path.is_dir() else []
+        samples = samples_in(path, partial(_is_one_sample_for, open_slots.values())) if path.is_dir() else []
         first = samples[0] if samples else path
 
         def supply(slot: Slot, key: str, path: Path = first, label: str = label) -> Supply:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import threading
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Literal
 
 import numpy as np
 
@@ -18,9 +20,11 @@ from tensorkind.files.tensors import Tensor
 from tensorkind.files.values import ArrayValues, Values
 from tensorkind.numerics.arrays import Array, as_parts, index_of, part_type
 from tensorkind.numerics.cast import cast
-from tensorkind.numerics.compare import Comparison, compare
-from tensorkind.numerics.quantized import BlockScheme
+from tensorkind.numerics.compare import LEAST_SIGNAL_DB, Comparison, compare, underflow_error
+from tensorkind.numerics.quantized import BLOCK_SCHEMES, BlockScheme
 from tensorkind.numerics.rules import Overflow, Rounding, overflow_choices
+
+Underflow = Literal["error", "zero"]
 
 
 @dataclass(frozen=True)
@@ -28,21 +32,53 @@ class Retyping:
     target: DType | BlockScheme
     rounding: Rounding | None = None
     overflow: Overflow = "error"
+    underflow: Underflow = "error"
 
 
 class ErrorTally:
     """Compares the pieces of a tensor with what they were, in whatever order threads convert them."""
 
-    def __init__(self) -> None:
+    def __init__(self, tensor: Tensor, retyping: Retyping | None) -> None:
+        self._name, self._remaining, self._retyping = tensor.name, tensor.size, retyping
         self._pieces: dict[int, Comparison] = {}
+        self._lock = threading.Lock()
 
     def add(self, start: int, after: Array, before: Array) -> Comparison:
-        self._pieces[start] = compare(after, before, atol=math.inf)
-        return self._pieces[start]
+        """The last piece raises InputError if the tensor has underflowed, which is before the output appears."""
+        piece = compare(after, before, atol=math.inf)
+        with self._lock:
+            self._remaining -= after.size * (start not in self._pieces)
+            self._pieces[start] = piece
+            if not self._remaining:
+                self._refuse_underflow()
+        return piece
+
+    def _refuse_underflow(self) -> None:
+        total, retyping = self.total(), self._retyping
+        if total is None or not retyping or retyping.underflow == "zero" or total.snr_db >= LEAST_SIGNAL_DB:
+            return
+        target = retyping.target
+        if isinstance(target, BlockScheme):
+            remedy = "Keep it as it is with --exclude"
+        elif target.kind is Kind.BOOL or total.max_abs_error > (2 * underflow_error(target) or 1):
+            return  # the values are too large, not too small, and --overflow has allowed that
+        else:
+            remedy = f"Use {_scaled_alternative(target)}, keep it as it is with --exclude"
+        raise InputError(
+            f"{subject(self._name)} is too small for {target.name}: rounding leaves nothing of its values "
+            f"(SNR {total.snr_db:.1f} dB). {remedy}, or allow it with --underflow zero"
+        )
 
     def total(self) -> Comparison | None:
         """None if no value could change."""
         return reduce(Comparison.merge, map(self._pieces.__getitem__, sorted(self._pieces))) if self._pieces else None
+
+
+def _scaled_alternative(target: DType) -> str:
+    """The block format that is nearest to a type."""
+    schemes = BLOCK_SCHEMES.values()
+    nearest = min(schemes, key=lambda each: (each.element != target.scalar, abs(each.element.bits - target.bits)))
+    return "--to bfloat16 or " * (target.name == "float16") + f"a scaled format such as --to {nearest.name}"
 
 
 def transposed(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:

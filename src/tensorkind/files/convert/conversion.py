@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any, get_args
 
 from tensorkind.dtypes import DTypeLike, Kind
 from tensorkind.dtypes import dtype as find_dtype
 from tensorkind.errors import DTypeError, InputError
 from tensorkind.files.buffers import Bytes
-from tensorkind.files.convert.changes import ErrorTally, Retyping, can_retype, retyped, transposed
+from tensorkind.files.convert.changes import ErrorTally, Retyping, Underflow, can_retype, retyped, transposed
 from tensorkind.files.formats import table as formats
 from tensorkind.files.limits import blaming
 from tensorkind.files.outputs import check_tensor_output, refuse_overwrite
@@ -77,22 +78,26 @@ def convert(
     all_types: bool = False,
     rounding: Rounding | None = None,
     overflow: Overflow = "error",
+    underflow: Underflow = "error",
     bare: bool = False,
     dtype: DTypeLike | None = None,
     shape: Sequence[int] | None = None,
     cluster: str | None = None,
     progress: Progress | None = None,
+    **text: Any,
 ) -> Conversion:
-    """Writes `source` to `output`, whose suffix gives the format. `dtype` and `shape` describe a raw or text source.
+    """Writes `source` to `output`, whose suffix gives the format. `dtype`, `shape` and `text` are as for `load`.
 
     `axes` transposes the tensors of that rank. `to`, a type or a block format, then applies to floating and quantised
     tensors, or with `all_types` to every numeric one. The globs in `include` and `exclude` limit both changes, and
     other tensors are copied; `only` limits what is written. `bare` drops metadata and scales.
     """
-    retyping = _retyping(to, rounding, overflow)
+    if underflow not in get_args(Underflow):
+        raise InputError(f"underflow is {underflow!r}; expected 'error' or 'zero'.")
+    retyping = _retyping(to, rounding, overflow, underflow)
     if (include or exclude) and to is None and axes is None:
         raise InputError("--include and --exclude limit what --to and --axes change; to pick tensors, use --only.")
-    file = load(source, dtype=dtype, shape=shape, mmap=True)
+    file = load(source, dtype=dtype, shape=shape, mmap=True, **text)
     if dtype is None and (file.format is formats.RAW or any(tensor.opaque for tensor in file.tensors.values())):
         raise InputError(f"{source} does not say its element type; give it with --dtype, and a shape with --shape.")
     written = select(file.tensors, only)
@@ -128,12 +133,14 @@ def convert(
     return Conversion(os.fspath(source), os.fspath(output), target_format.title, file.nbytes, output_bytes, converted)
 
 
-def _retyping(to: DTypeLike | None, rounding: Rounding | None, overflow: Overflow) -> Retyping | None:
+def _retyping(
+    to: DTypeLike | None, rounding: Rounding | None, overflow: Overflow, underflow: Underflow
+) -> Retyping | None:
     scheme = BLOCK_SCHEMES.get(to.lower()) if isinstance(to, str) else None
     if to is None or scheme:
         if rounding or overflow != "error":
             raise InputError("--rounding and --overflow apply to a cast; they need --to with an element type.")
-        return Retyping(scheme) if scheme else None
+        return Retyping(scheme, underflow=underflow) if scheme else None
     try:
         target = find_dtype(to)
     except DTypeError as error:
@@ -141,7 +148,7 @@ def _retyping(to: DTypeLike | None, rounding: Rounding | None, overflow: Overflo
     if target.kind is Kind.STRING or rounding == "stochastic":
         raise InputError("convert casts to numeric types, and without stochastic rounding.")
     cast_rule(part_type(target), part_type(target), rounding, overflow, None)
-    return Retyping(target, rounding, overflow)
+    return Retyping(target, rounding, overflow, underflow)
 
 
 def _checked_axes(axes: Sequence[int] | None) -> tuple[int, ...]:
@@ -183,7 +190,7 @@ def _convert_file(
     source, target = job
     file = source if isinstance(source, TensorFile) else load(source, mmap=True)
     before = [tensor for tensor in file.tensors.values() if tensor.name in plan.written]
-    tallies = [ErrorTally() for _ in before]
+    tallies = [ErrorTally(tensor, plan.retyping) for tensor in before]
     with blaming(file.path, "convert"):
         after = [_changed(tensor, plan, tally) for tensor, tally in zip(before, tallies, strict=True)]
     stored = [replace(t, open=partial(_Counted, t, advance)) for t in after] if advance else after

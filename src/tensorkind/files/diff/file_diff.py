@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tensorkind.dtypes import DTypeLike
 from tensorkind.errors import FileError, InputError
@@ -34,6 +35,7 @@ class FileDiff:
     only_in_a: tuple[str, ...]
     only_in_b: tuple[str, ...]
     changed_metadata: tuple[str, ...]
+    weights_only: bool = False  # a file is a model, whose operators were not looked at
 
     @property
     def verdict(self) -> Verdict:
@@ -63,15 +65,17 @@ def diff(
     shape: Sequence[int] | None = None,
     cluster: str | None = None,
     progress: Progress | None = None,
+    **text: Any,
 ) -> FileDiff:
     """Pairs tensors by name and compares each of `b` with that of `a`. Tolerances are those of `compare`.
 
-    A raw or text file takes its type and shape from `dtype` and `shape`, or else from the other file.
+    A raw or text file takes its type and shape from `dtype` and `shape`, or else from the other file. `text` is
+    as for `load`.
     """
     tolerance = Tolerance(rtol, atol, ulps)
     if not all(limit is None or limit >= 0 for limit in tolerance):
         raise InputError("A tolerance is negative or NaN; expected zero or more.")
-    first, second = _load_both((a, b), dtype, shape, lambda names: select({*names, ""}, include, exclude))
+    first, second = _load_both((a, b), dtype, shape, text, lambda names: select({*names, ""}, include, exclude))
     chosen = select({*first, *second}, include, exclude) | {""}
     names_a, names_b = ([name for name in file if name in chosen] for file in (first, second))
     if len(names_a) == len(names_b) == 1 and (first.format.single or second.format.single or "" in names_a + names_b):
@@ -81,7 +85,9 @@ def diff(
     else:
         pairs = [Pair(first.tensors[name], second.tensors[name]) for name in names_a if name in second]
     if not pairs:
-        raise InputError(f"Nothing to compare: {a} has {_listed(names_a)}, and {b} has {_listed(names_b)}.")
+        remedy = " diff compares weights by name; `tensorkind check` compares what two models compute."
+        found = f"{a} has {_listed(names_a)}, and {b} has {_listed(names_b)}."
+        raise InputError(f"Nothing to compare: {found}{remedy if first.format.model and second.format.model else ''}")
 
     if cluster is None:
         results = compare_pairs(pairs, tolerance, progress)
@@ -100,6 +106,7 @@ def diff(
         tuple(name for name in names_a if name not in second),
         tuple(name for name in names_b if name not in first),
         tuple(key for key in keys if first.metadata.get(key) != second.metadata.get(key)),
+        first.format.model or second.format.model,
     )
 
 
@@ -107,23 +114,28 @@ def _load_both(
     paths: tuple[PathLike, PathLike],
     dtype: DTypeLike | None,
     shape: Sequence[int] | None,
+    text: dict[str, Any],
     choose: Callable[[TensorFile], set[str]],
 ) -> tuple[TensorFile, TensorFile]:
     """The file that says more about itself is read first, so that it can describe the other."""
     flat = (formats.TEXT, formats.RAW)
+    has_text = formats.TEXT in map(formats.by_suffix, paths)
 
     def load_described(path: PathLike, other: TensorFile | None) -> TensorFile:
-        file = None if formats.by_suffix(path) in flat else load(path, mmap=True)
+        kind = formats.by_suffix(path)
+        # Where neither file is text, `load` refuses the options.
+        read = partial(load, path, mmap=True, **(text if kind is formats.TEXT or not has_text else {}))
+        file = None if kind in flat else read()
         if file is not None and not file.untyped:
             return file
         if dtype is not None or shape is not None:
-            return load(path, dtype=dtype, shape=shape, mmap=True)
+            return read(dtype=dtype, shape=shape)
         models = [] if other is None else [other.tensors[name] for name in choose(other) if name in other]
         if other is None or len(models) != 1:
-            return load(path, mmap=True)
-        if formats.by_suffix(path) is formats.RAW or any(t.opaque for t in (file.tensors.values() if file else ())):
-            return load(path, dtype=models[0].dtype, shape=models[0].shape, mmap=True)
-        return _load_text_like(path, models[0], with_type=not other.untyped)
+            return read()
+        if kind is formats.RAW or any(t.opaque for t in (file.tensors.values() if file else ())):
+            return read(dtype=models[0].dtype, shape=models[0].shape)
+        return _load_text_like(read, models[0], with_type=not other.untyped)
 
     ranks = [
         (None, formats.TEXT, formats.RAW).index(kind if kind in flat else None)
@@ -137,14 +149,14 @@ def _load_both(
     return (leader, follower) if order > 0 else (follower, leader)
 
 
-def _load_text_like(path: PathLike, model: Tensor, *, with_type: bool) -> TensorFile:
+def _load_text_like(read: Callable[..., TensorFile], model: Tensor, *, with_type: bool) -> TensorFile:
     """Text that the other side's type or shape does not fit is read as it stands, and then differs."""
     # Rounding text to a narrow float would hide how far it is from the other side.
     rounds = model.dtype.is_float and model.dtype.bits < 32
     for dtype in [model.dtype, None] if with_type and not rounds else [None]:
         with suppress(FileError):
-            return load(path, dtype=dtype, shape=model.shape, mmap=True)
-    return load(path, mmap=True)
+            return read(dtype=dtype, shape=model.shape)
+    return read()
 
 
 def _compare_shards(

@@ -18,7 +18,14 @@ from tensorkind.files.tensors import Tensor
 from tensorkind.files.values import SPAN, Values
 from tensorkind.jobs import Progress
 from tensorkind.numerics.arrays import Array, index_of
-from tensorkind.numerics.compare import Comparison, compare, default_tolerance
+from tensorkind.numerics.compare import (
+    LEAST_SIGNAL_DB,
+    Comparison,
+    compare,
+    default_tolerance,
+    has_lost_signal,
+    underflow_error,
+)
 from tensorkind.numerics.explain import Cause, explain
 
 Verdict = Literal["identical", "agree", "differ"]
@@ -107,7 +114,13 @@ def compare_pairs(pairs: Sequence[Pair], tolerance: Tolerance, progress: Progres
     for at, count, piece in map_pieces(measure, opened):
         measured[at] = measured[at].merge(piece) if at in measured else piece
         advance(count)
-    return [_judged(pair, at in comparable, measured.get(at)) for at, pair in enumerate(pairs)]
+    results = [_judged(pair, at in comparable, measured.get(at)) for at, pair in enumerate(pairs)]
+    # Each piece may be within the rounding of its type while the whole has nothing left.
+    for at, whole in measured.items() if tolerance == Tolerance() else ():
+        types = [dequantized(side).dtype for side in (pairs[at].a, pairs[at].b)]
+        if whole.ok and has_lost_signal(whole, underflow_error(*types)):
+            (results[at],) = compare_pairs([pairs[at]], Tolerance(rtol=default_tolerance(*types)[0]), None)
+    return results
 
 
 def explained(pair: Pair, result: TensorDiff) -> TensorDiff:
@@ -159,7 +172,7 @@ def _compare_piece(pair: Pair, a: Values, b: Values, start: int, stop: int, tole
             return result
         scaled = [(side, tensor) for side, tensor in ((a, pair.a), (b, pair.b)) if isinstance(side, RealValues)]
         # A scale so coarse that nothing of the values is left excuses nothing.
-        if scaled and pair.a.type_name != pair.b.type_name and result.snr_db >= 1:
+        if scaled and pair.a.type_name != pair.b.type_name and result.snr_db >= LEAST_SIGNAL_DB:
             steps = [(side.steps(start, stop), tensor) for side, tensor in scaled]
             return _within_quantization(result, actual, expected, steps)
     return compare(b.flat(start, stop), a.flat(start, stop), **tolerance._asdict())
@@ -183,13 +196,12 @@ def _within_quantization(
 def _strictest_default(*types: DType) -> Tolerance:
     """`compare` narrows its default atol for small values, but never below the error of rounding near zero."""
     rtol, atol = default_tolerance(*types)
-    floor = max((dtype.float_format.smallest_positive / 2 for dtype in types if dtype.float_format), default=0.0)
-    return Tolerance(rtol, min(atol, floor))
+    return Tolerance(rtol, min(atol, underflow_error(*types)))
 
 
 def _rounding_error(tensor: Tensor) -> float:
     if tensor.dtype.float_format:
-        return tensor.dtype.float_format.smallest_positive / 2
+        return underflow_error(tensor.dtype)
     # mxint8 may clip a block's largest value by one step.
     return 1.0 if tensor.type_name == "mxint8" else 0.5
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorkind.dtypes import ECOSYSTEMS, DType, Kind
-from tensorkind.dtypes.core import LANE_NAMES
+from tensorkind.dtypes.catalog import LANE_NAMES
 from tensorkind.files import notes
 from tensorkind.files.atomic import atomic_file
 from tensorkind.files.tensors import Contents, Tensor

@@ -1,4 +1,4 @@
-"""PNG and JPEG images, as uint8 height x width x channels, or height x width if grey."""
+"""Images, as height x width x channels, or height x width if grey, in the type that they are stored in."""
 
 from __future__ import annotations
 
@@ -11,21 +11,50 @@ from PIL import Image, ImageOps
 from tensorkind.errors import InputError
 from tensorkind.files.limits import MAX_IMAGE_PIXELS
 from tensorkind.files.tensors import Contents, Hint, Tensor
+from tensorkind.numerics.arrays import Array
+
+_CODECS = ("PNG", "JPEG", "BMP", "WEBP", "TIFF", "GIF")
+_TIFF_BITS_PER_SAMPLE = 258
 
 
 def read(path: Path, hint: Hint) -> Contents:
-    too_large = InputError(f"it has more than the limit of {MAX_IMAGE_PIXELS:,} pixels")
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=("PNG", "JPEG")) as stored:
-            if stored.width * stored.height > MAX_IMAGE_PIXELS:
-                raise too_large
-            image = ImageOps.exif_transpose(stored)
+        with warnings.catch_warnings(action="ignore"):
+            return Contents([Tensor.of("", _pixels(path))])
     except Image.DecompressionBombError:
-        raise too_large from None
-    except (OSError, SyntaxError) as error:
-        raise InputError(f"it is not a whole PNG or JPEG image ({error})") from None
-    if image.mode.startswith("I"):  # 16-bit grey keeps its depth
-        return Contents([Tensor.of("", np.asarray(image).astype(np.uint16))])
-    if image.mode not in ("L", "LA", "RGB", "RGBA"):
+        raise InputError(f"it has more than the limit of {MAX_IMAGE_PIXELS:,} pixels") from None
+    except (OSError, SyntaxError, EOFError) as error:
+        raise InputError(f"it is not a whole {', '.join(_CODECS[:-1])} or {_CODECS[-1]} image ({error})") from None
+
+
+def _pixels(path: Path) -> Array:
+    with Image.open(path, formats=_CODECS) as stored:
+        if stored.width * stored.height > MAX_IMAGE_PIXELS:
+            raise Image.DecompressionBombError
+        # The further pictures of a camera's JPEG are previews.
+        if stored.format != "MPO" and getattr(stored, "is_animated", False):
+            raise InputError("it holds several frames or pages; save each as an image of its own")
+        if stored.format == "PNG" and stored.tile and stored.tile[0].args in ("RGB;16B", "RGBA;16B", "LA;16B"):
+            return _deep_png(path, str(stored.tile[0].args))
+        depths = getattr(stored, "tag_v2", {}).get(_TIFF_BITS_PER_SAMPLE, ())
+        if len(depths) > 1 and max(depths) > 8:
+            raise InputError(f"it is a colour TIFF of {max(depths)} bits, which is not read; save it as PNG or .npy")
+        image = ImageOps.exif_transpose(stored)
+    if image.mode.startswith("I;16"):
+        return np.asarray(image).astype(np.uint16)
+    if image.mode not in ("L", "LA", "RGB", "RGBA", "I", "F"):
         image = image.convert("L" if image.mode == "1" else "RGBA" if image.has_transparency_data else "RGB")
-    return Contents([Tensor.of("", np.asarray(image))])
+    return np.asarray(image)
+
+
+def _deep_png(path: Path, layout: str) -> Array:
+    """Pillow keeps one byte of a 16-bit colour, so the image is decoded once for each byte."""
+
+    def decoded_as(raw_mode: str) -> Array:
+        with Image.open(path, formats=["PNG"]) as stored:
+            stored.tile = [tile._replace(args=raw_mode) for tile in stored.tile]
+            return np.asarray(ImageOps.exif_transpose(stored))
+
+    if layout == "LA;16B":
+        return decoded_as("RGBA").view(">u2").astype(np.uint16)
+    return decoded_as(layout).astype(np.uint16) << 8 | decoded_as(layout.replace("16B", "16L"))

@@ -49,9 +49,10 @@ _NO_OTHER_FORMAT = rb"(?!PK\x03\x04|\x80\x02\x8a\x0al|....TFL3|GGUF|\x93NUMPY|\x
 _NOTES_OR_NUMBERS = rb"# tensorkind: |(?:[^\n]*\n)?\s*[-+\d.ni][-+\d\s.,;eEnaif]*\Z"
 _TENSOR_OR_NUMBERS = rb'\s*(?:\[[\s\[]*[-\d]|\{\s*\}|\{.*"(?:dims"\s*:\s*\[|data"\s*:\s*\[[-\d\s]|__metadata__"))'
 _DIMS_THEN_TYPE = rb"(?:\x08[\x80-\xff]*[\x00-\x7f])*\x10"
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".webp", ".tif", ".tiff", ".gif")
 RAW = Format("raw", "files.formats.raw", (".bin", ".raw", ".dat"), single=True, begins=_NO_OTHER_FORMAT)
 TEXT = Format("text", "files.formats.delimited", (".csv", ".tsv", ".txt"), single=True, begins=_NOTES_OR_NUMBERS)
-IMAGE = Format("image", "files.formats.image", (".png", ".jpg", ".jpeg"), writes=False, single=True)
+IMAGE = Format("image", "files.formats.image", _IMAGE_SUFFIXES, writes=False, single=True)
 FORMATS = (
     Format("NumPy", "files.formats.npy", (".npy",), single=True),
     Format("NumPy archive", "files.formats.npz", (".npz",)),

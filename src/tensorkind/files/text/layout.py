@@ -1,114 +1,221 @@
-"""Finds where the numbers are in text as people and spreadsheets save it: separator, headings, index column."""
+"""Finds, from a file's first lines, which of its lines and columns hold values.
+
+Only what cannot be a value is passed over. What could be either is kept and noted as a `Doubt`, or refused.
+"""
 
 from __future__ import annotations
 
-import csv
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from tensorkind.errors import InputError
+from tensorkind.dtypes import DType
+from tensorkind.files.text.cells import (
+    DECIMAL_COMMA,
+    AmbiguousTextError,
+    find_decimal,
+    find_separator,
+    split,
+)
 from tensorkind.files.text.numerals import parse_cell
+from tensorkind.files.text.options import TextOptions
 
-COMMENT = ("#", "//")
-_MAX_HEADINGS = 20
-_INDEX_TITLES = ("", "index", "idx", "unnamed: 0")
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_STARTS_AS_NUMBER = re.compile(r"[-+.]*\d")
+_UNNAMED = ("", "unnamed: 0")
+_INDEX_NAMES = ("index", "idx")
+# What programs print in place of a value, and whatever begins like one.
+_STAND_IN = re.compile(
+    r"\W*\d.*|[\W_]*|#.*|[-+]?(?:n/?a|null|none|nil|ovf|(?:over|under)flow|err(?:or)?|missing|undefined|[qs]nan)",
+    re.IGNORECASE,
+)
+_INTEGER = re.compile(r"[-+]?\d+")
+# Of a row, the cells at each end that are looked at.
+_ENDS = 16
 
 
-@dataclass(frozen=True)
+class Doubt(NamedTuple):
+    """Another way to read the file."""
+
+    message: str
+    count: Callable[[int, int], int]  # its numbers, from the rows and columns of the plain reading
+
+
+@dataclass
 class Layout:
-    separator: str | None = None  # None stands for any whitespace
-    first_line: int = 0  # the lines before it are headings
-    margin: int = 0  # empty columns at the left
-    index_column: int | None = None  # one that only counts the rows
+    separator: str | None  # None stands for spaces and tabs
+    first_line: int  # the lines before it are headings
+    decimal: str | None = None
+    margin: int = 0  # empty cells that begin every line
+    ending: int = 0  # and that end it
+    columns: slice | None = None  # of the cells between those
+    has_names: bool = False
+    empty_rows: str | None = None  # "nan" or "skip"; None if that is not known
+    hex_digits: int = 0  # of the longest cell, if all are hexadecimal
+    doubts: list[Doubt] = field(default_factory=list)
 
-    def cells(self, line: str) -> list[str]:
-        """Without the margin and the empty cells at the end. A blank line or a comment has none."""
-        cells = _split(line, self.separator)
-        if not any(cells[: self.margin]):
-            del cells[: self.margin]
-        return cells
 
-
-def find_layout(lines: list[str]) -> Layout:
-    """From the first lines of a file."""
+def find_layout(lines: list[str], options: TextOptions, dtype: DType | None, *, is_table: bool) -> Layout:
+    """`is_table` says that the file is named as pandas and spreadsheets name theirs."""
     declared = re.fullmatch(r"sep=(.)\s*", lines[0], re.IGNORECASE) if lines else None
-    filled = [(number, line) for number, line in enumerate(lines) if _split(line.strip(",;|\t "), None)][
-        bool(declared) :
-    ]
-    if not filled:
-        return Layout(first_line=len(lines))
-    body = [line for _, line in filled if _STARTS_AS_NUMBER.match(line.lstrip('",;|\t '))] or [filled[-1][1]]
-    separator = declared[1] if declared else _separator(body[-50:])
-    rows = [(number, _split(line, separator)) for number, line in filled[: _MAX_HEADINGS + 50]]
-    headings = next((at for at, (_, cells) in enumerate(rows[:_MAX_HEADINGS]) if not _is_heading(cells)), 0)
-    data = [cells for _, cells in rows[headings:] if cells]
-    margin = min((next(at for at, cell in enumerate(cells) if cell) for cells in data), default=0)
-    titles = rows[headings - 1][1][margin:] if headings else []
-    data = [cells[margin:] for cells in data]
-    if separator != ",":
-        _refuse_grouping([cell for cells in data for cell in cells])
-    # pandas numbers the columns too, and leaves the corner empty.
-    if len(data) > 1 and not data[0][0] and data[0][1:] == [str(column) for column in range(len(data[0]) - 1)]:
-        return Layout(separator, rows[headings][0] + 1, margin, 0)
-    return Layout(separator, rows[headings][0], margin, _index_column(titles, data))
+    start = bool(declared) if options.skip_rows is None else options.skip_rows
+    filled = {at: line for at, line in enumerate(lines) if at >= start and line.strip(" ")}
+    mark = options.mark or (declared and declared[1])
+    numeric = [line for line in filled.values() if re.match(r"\W*\d", line)] or list(filled.values())[-1:]
+    separator = (None if mark == " " else mark) if mark else find_separator(numeric, options.decimal)
+    rows = {at: cells for at, line in filled.items() if (cells := split(line, separator))}
+    names: list[str] = []
+    if options.skip_rows is None:
+        names, start = _headings(rows, separator, start)
+    data = [cells for at, cells in rows.items() if at >= start and any(cells)]
+    layout = Layout(separator, start, options.decimal, has_names=bool(names), empty_rows=options.empty_rows)
+    if not data:
+        return layout
+
+    layout.columns = options.column_slice()
+    if layout.columns is None:
+        layout.margin, layout.ending = _padding([names, *data] if names else data)
+        width = max(map(len, data)) - layout.ending
+        names, data = names[layout.margin : width], [cells[layout.margin : width] for cells in data]
+        layout.columns = _without_index(names, data, layout.margin)
+    kept = [cells[layout.columns or slice(None)] for cells in data]
+    values = [cell for cells in kept for cell in (cells[:_ENDS] + cells[_ENDS:][-_ENDS:]) if cell]
+    layout.decimal = layout.decimal or find_decimal(values)
+    if values and all(cell.lower().startswith("0x") for cell in values):
+        layout.hex_digits = max(map(len, values)) - 2
+    # pandas writes NaN as an empty cell, and then every number of that column with a point.
+    if names and not any(map(_INTEGER.fullmatch, values)):
+        layout.empty_rows = layout.empty_rows or "nan"
+    first_at = next(at for at, cells in rows.items() if at >= start and any(cells))
+    if options.skip_rows is None and not names and _may_be_column_numbers(data, is_table):
+        _doubt(
+            layout,
+            f"line {first_at + 1} may be values, or column numbers as pandas writes them",
+            f"--skip-rows {first_at} or --skip-rows {first_at + 1}",
+            lambda rows, width: (rows - 1) * width,
+        )
+    may_be_real = dtype is None or not dtype.is_integer
+    if may_be_real and not (mark or options.decimal) and len(names) != 2 and _may_have_decimal_commas(numeric):
+        _doubt(
+            layout,
+            f"{numeric[-1].strip()!r:.40} may be two values, or one with a decimal comma",
+            "--separator , or --decimal ,",
+            lambda rows, width: rows,
+        )
+    if is_table and may_be_real and options.columns is None and not names:
+        _doubt_unnamed_columns(layout, data, values)
+    return layout
 
 
-def _index_column(titles: list[str], data: list[list[str]]) -> int | None:
-    for column, title in enumerate(titles):
-        if title.lower() in _INDEX_TITLES and len(titles) > 1:
-            found = [parse_cell("".join(cells[column : column + 1]).replace(",", ".")) for cells in data]
-            if any(found == list(range(first, first + len(data))) for first in (0, 1)):
-                return column
+def _doubt(layout: Layout, cause: str, options: str, count: Callable[[int, int], int]) -> None:
+    layout.doubts.append(Doubt(f"{cause}; give {options}", count))
+
+
+def _is_number(cell: str) -> bool:
+    return bool(cell) and parse_cell(cell.replace(",", ".")) is not None
+
+
+def _headings(rows: dict[int, list[str]], separator: str | None, start: int) -> tuple[list[str], int]:
+    """The names of the columns, if there are any, and the first line after them and the titles."""
+    listed = [(at, cells) for at, cells in rows.items() if any(cells)]
+    width = len(listed[-1][1]) if listed else 0
+
+    def has_number(cells: list[str]) -> bool:
+        # The words of a title such as "Layer 3 outputs" are not cells.
+        return any(map(_is_number, cells if separator or len(cells) == width else cells[:1]))
+
+    count = next((place for place, (_, cells) in enumerate(listed) if has_number(cells)), 0)
+    headings, body = listed[:count], [cells for _, cells in listed[count:]]
+    if len(body) > 1 and _numbers_columns(body[0][1:]) and not body[0][0] and all(cells[0] for cells in body[1:]):
+        return body[0], listed[count][0] + 1  # pandas' numbered columns, beside its index
+    if not headings:
+        return [], start
+    last = headings[-1][1]
+    # A separator at the end of every row, but not of the names, adds no column.
+    is_names = len(last) == len(body[0]) or (len(last) == len(body[0]) - 1 and not any(row[-1] for row in body))
+    is_names = is_names and (len(last) == 1 or 2 * sum(map(bool, last)) > min(len(last), 2) or not last[0])
+    for at, cells in headings[-1:] if is_names and len(last) > 1 else headings:
+        words = [cell for cell in cells if cell]
+        is_rule = re.fullmatch(r"[-=_]{3,}", "".join(words))
+        label_then_value = not (is_names and len(words) > 1) and _is_number(re.split(r"[\s:=]", words[-1])[-1])
+        if not is_rule and (label_then_value or all(map(_STAND_IN.fullmatch, words))):
+            raise AmbiguousTextError(
+                f"line {at + 1} has {' '.join(words)!r:.60}, which may be a heading or hold a value; "
+                f"give --skip-rows {headings[-1][0] + 1} if it is a heading"
+            )
+    return last if is_names else [], headings[-1][0] + 1
+
+
+def _padding(rows: list[list[str]]) -> tuple[int, int]:
+    """How many columns at the left and at the right are empty throughout. The last line need not end as others do."""
+    margin = min(next(at for at, cell in enumerate(cells) if cell) for cells in rows)
+    endings = [next(at for at, cell in enumerate(reversed(cells)) if cell) for cells in rows]
+    widest = max(map(len, rows))
+    # A shorter line that ends in a value, such as the last of a C initialiser, has left the separator out.
+    return margin, min(ending for ending, cells in zip(endings, rows, strict=True) if ending or len(cells) == widest)
+
+
+def _without_index(names: list[str], data: list[list[str]], margin: int) -> slice | None:
+    """The columns beside one that is headed as an index is."""
+    for column, rest in ((0, slice(1, None)), (len(names) - 1, slice(0, len(names) - 1))) if len(names) > 1 else ():
+        name, cells = names[column].lower(), ["".join(row[column : column + 1]) for row in data]
+        if name in _INDEX_NAMES or (name in _UNNAMED and not column):
+            are_labels = all(cell and (_INTEGER.fullmatch(cell) or not _is_number(cell)) for cell in cells)
+            if _counts_rows(cells) or (name in _UNNAMED and are_labels):
+                return rest
+            raise AmbiguousTextError(
+                f"column {margin + column + 1} may be an index or values; "
+                f"give --columns {margin + 1}-{margin + len(names)} "
+                f"or --columns {margin + rest.start + 1}-{margin + (rest.stop or len(names))}"
+            )
     return None
 
 
-def _separator(lines: list[str]) -> str | None:
-    text = re.sub(r'"[^"\n]*"', "0", "\n".join(lines))
-    for mark in ";|":
-        if mark in text:
-            return mark
-    if "\t" in text and not re.search(r",\s|,$|\S +\S", text):
-        return "\t"
-    return "," if "," in text else None
+def _counts_rows(cells: list[str]) -> bool:
+    found = [parse_cell(cell.replace(",", ".")) for cell in cells]
+    return any(found == list(range(first, first + len(cells))) for first in (0, 1))
 
 
-def _split(line: str, separator: str | None) -> list[str]:
-    if line.lstrip().startswith(COMMENT) and not line.lstrip().upper().startswith(
-        ("#N/A", "#DIV", "#NUM", "#VALUE", "#REF")
-    ):
-        return []
-    if separator is None:
-        return line.replace('"', " ").split()
-    try:
-        cells = (
-            next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            if '"' in line
-            else line.split(separator)
-        )
-    except csv.Error as error:
-        raise InputError(f"a line has a quotation mark that is not closed ({error})") from None
-    cells = [cell.strip() for cell in cells]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
+def _numbers_columns(cells: list[str]) -> bool:
+    return bool(cells) and all(cell == str(column) for column, cell in enumerate(cells))
 
 
-def _is_heading(cells: list[str]) -> bool:
-    """A title or a row of column names. A row of numbers with a stray word in it is neither."""
-    words = [cell for cell in cells if cell]
-    numbers = sum(parse_cell(word.replace(",", ".")) is not None for word in words)
-    if not words or _STARTS_AS_NUMBER.match(words[0]) or words[0].upper() in ("NA", "N/A", "#N/A", "NULL", "NONE", "-"):
+def _may_be_column_numbers(data: list[list[str]], is_table: bool) -> bool:
+    if len(data) < 2 or not _numbers_columns(data[0]):
         return False
-    return parse_cell(words[0]) is None and 2 * numbers <= len(words) and (not numbers or len(words[0]) > 3)
+    whole = {bool(_INTEGER.fullmatch(cell)) for cells in data[1:] for cell in cells[:_ENDS]}
+    if len(data[0]) == 1 and len(whole) == 2:
+        return False  # pandas would have written every number of the column with a point
+    return is_table or False in whole
 
 
-def _refuse_grouping(cells: list[str]) -> None:
-    with_comma = [cell for cell in cells if "," in cell]
-    doubtful = with_comma if all(map(_GROUPED.fullmatch, with_comma)) else [cell for cell in cells if "." in cell]
-    if doubtful:
-        raise InputError(
-            f"in {doubtful[0]!r:.40} a mark could stand for decimals or thousands; "
-            "save it with decimal points and without thousands separators"
+def _may_have_decimal_commas(lines: list[str]) -> bool:
+    with_comma = [line.strip() for line in lines if not _INTEGER.fullmatch(line.strip())]
+    return bool(with_comma) and all(map(DECIMAL_COMMA.fullmatch, with_comma))
+
+
+def _doubt_unnamed_columns(layout: Layout, data: list[list[str]], values: list[str]) -> None:
+    """Without names, nothing marks pandas' index, or a column of NaN at the edge."""
+    padding, first, last = layout.margin + layout.ending, layout.margin + 1, layout.margin + len(data[0])
+    if padding and all(map(_is_as_python_prints, values)):
+        _doubt(
+            layout,
+            "an empty column at the edge may be NaN or nothing",
+            f"--columns 1- or --columns {first}-{last}",
+            lambda rows, width: rows * (width + padding),
         )
+    index, others = [cells[0] for cells in data], [cell for cells in data for cell in cells[1:_ENDS] if cell]
+    counts = len(data) > 1 and all(map(_INTEGER.fullmatch, index)) and _counts_rows(index)
+    if counts and others and not any(map(_INTEGER.fullmatch, others)):
+        _doubt(
+            layout,
+            f"column {first} counts the rows, so it may be an index or values",
+            f"--columns {first}-{last} or --columns {first + 1}-{last}",
+            lambda rows, width: rows * (width - 1),
+        )
+
+
+def _is_as_python_prints(cell: str) -> bool:
+    try:
+        return repr(float(cell)) == cell
+    except ValueError:
+        return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal, InvalidOperation
 from typing import NamedTuple, TypeVar
@@ -16,6 +17,8 @@ Parsed = TypeVar("Parsed")
 
 # Values formatted at a time; as Python objects they take some hundred bytes each.
 TEXT_SPAN = 1 << 16
+# As C allows and Microsoft's printf writes them: -nan(ind), 1.#QNAN, -1.#IND00, 1.#INF.
+_C_SPECIALS = re.compile(r"([-+]?)(?:nan\(\w*\)|1\.#(?:(inf)|ind|[qs]nan)0*(?:e\+0+)?)")
 _WORDS = {"true": "1", "false": "0"}
 
 
@@ -28,6 +31,12 @@ class Spelling(NamedTuple):
 
 class OutOfRangeError(InputError):
     """Text holds a number that the type cannot."""
+
+
+class NotANumberError(InputError):
+    """The cell at `position` holds something else."""
+
+    position = 0
 
 
 def format_floats(array: Array, spelling: Spelling) -> list[str]:
@@ -72,8 +81,13 @@ def parse_plain(lines: list[str], separator: str | None, dtype: DType) -> Array 
         return None
 
 
-def parse_cells(cells: Sequence[str], dtype: DType, place: Callable[[int], str]) -> Array:
-    """The numbers in `wide_type(dtype)`. `place` says where the cell with a given index is."""
+def parse_cells(
+    cells: Sequence[str], dtype: DType, place: Callable[[int], str], *, bit_patterns: bool = False
+) -> Array:
+    """The numbers in `wide_type(dtype)`. `place` says where the cell with a given index is.
+
+    With `bit_patterns`, a hexadecimal number may be a negative integer in two's complement.
+    """
     parse: Callable[[str], float] = float if dtype.float_format else int
     try:
         return np.array(list(map(parse, cells)), wide_type(dtype))
@@ -83,19 +97,35 @@ def parse_cells(cells: Sequence[str], dtype: DType, place: Callable[[int], str])
     for index, cell in enumerate(cells):
         number = parse_cell(cell)
         if number is None:
-            raise InputError(f"{place(index)} has {f'{cell!r:.40}' if cell else 'an empty cell'}; expected a number")
+            error = NotANumberError(
+                f"{place(index)} has {f'{cell!r:.40}' if cell else 'an empty cell'}; expected a number"
+            )
+            error.position = index
+            raise error
+        if bit_patterns and dtype.kind is Kind.INT and cell[:2] in ("0x", "0X"):
+            number = _twos_complement(int(number), dtype)
         if dtype.float_format:
             numbers.append(float(number))
         elif number.is_finite() and dtype.min <= number <= dtype.max and number == number.to_integral_value():
             numbers.append(int(number))
         else:
-            raise OutOfRangeError(f"{place(index)} has {cell:.40}, which {dtype} cannot hold")
+            found = "NaN or an empty cell" if number.is_nan() else cell[:40]
+            raise OutOfRangeError(f"{place(index)} has {found}, which {dtype} cannot hold")
     return np.array(numbers, wide_type(dtype))
 
 
+def _twos_complement(bits: int, dtype: DType) -> Decimal:
+    """printf's %x first widens a narrow integer, so an int8's -128 may be 0x80 or 0xffffff80."""
+    width = bits.bit_length()
+    is_negative = width in (dtype.bits, 16, 32, 64) and width >= dtype.bits and bits - (1 << width) >= dtype.min
+    return Decimal(bits - (is_negative << width))
+
+
 def parse_cell(cell: str) -> Decimal | None:
-    """Also takes true and false, hexadecimal integers, C's f suffix and a typographic minus."""
+    """Also takes true and false, hexadecimal integers, C's f suffix, its NaNs and a typographic minus."""
     text = cell.strip().lower().replace("\N{MINUS SIGN}", "-")
+    if special := _C_SPECIALS.fullmatch(text):
+        return Decimal(special[1] + ("inf" if special[2] else "nan"))
     try:
         if text.lstrip("+-").startswith("0x"):
             return Decimal(int(text[:40], 16))

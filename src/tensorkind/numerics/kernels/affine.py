@@ -9,6 +9,7 @@ from typing import Any
 
 from tensorkind.dtypes import DType
 from tensorkind.numerics.grouping import Grid, Walk
+from tensorkind.numerics.kernels import Kernel
 from tensorkind.numerics.kernels.build import build
 from tensorkind.numerics.kernels.decode import decode, stored_as
 from tensorkind.numerics.kernels.encode import Encoder
@@ -16,7 +17,6 @@ from tensorkind.numerics.kernels.lanes import Lanes, select
 from tensorkind.numerics.kernels.program import Memory, Program, Step, Variable
 from tensorkind.numerics.kernels.rounding import Rounder
 from tensorkind.numerics.rules import Rounding, overflow_choices
-from tensorkind.numerics.tiles import Kernel
 
 _GRID = " i64" * len(Grid._fields)
 

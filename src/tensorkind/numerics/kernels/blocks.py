@@ -6,13 +6,13 @@ import math
 from functools import cache
 
 from tensorkind.dtypes import DType
+from tensorkind.numerics.kernels import Kernel
 from tensorkind.numerics.kernels.build import build
 from tensorkind.numerics.kernels.decode import NATIVE, decode, format_of, stored_as
 from tensorkind.numerics.kernels.encode import Encoder
 from tensorkind.numerics.kernels.lanes import Lanes, join, select
 from tensorkind.numerics.kernels.program import PREFETCH_DISTANCE, Memory, Program, first_lanes
 from tensorkind.numerics.quantized import BLOCK_SCHEMES, BlockScheme
-from tensorkind.numerics.tiles import Kernel
 
 _WIDTH = 16  # blocks whose scales are worked out side by side
 _ENCODED = 64  # elements rounded in a step

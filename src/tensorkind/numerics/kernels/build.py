@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-import numba
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
-from tensorkind.dtypes import catalog, core
+from tensorkind.dtypes import catalog, core, float_format
+from tensorkind.numerics.kernels import Kernel
+from tensorkind.numerics.kernels.compiler import compiled, cpu_features
 from tensorkind.numerics.kernels.lanes import Lanes
 from tensorkind.numerics.kernels.program import Memory, Program
-from tensorkind.numerics.tiles import Kernel
 
 _NUMBA_TYPES = {
     "array": types.pyobject,  # NumPy's own struct, which spares a view and a type check for each array in each call
@@ -26,7 +25,6 @@ _NUMBA_TYPES = {
     "u64": types.uint64,
     "f64": types.float64,
 }
-_dispatchers: list[Any] = []  # they own the machine code
 _emit: Any = None  # each copy of _shell sees its own
 
 
@@ -37,14 +35,18 @@ def _shell(arguments: tuple[Any, ...]) -> Any:
 @cache
 def _source_digest() -> bytes:
     """Numba watches only the file that holds `_shell`, so a kernel's name carries everything else it is made from."""
-    paths = [*sorted(Path(__file__).parent.glob("*.py")), Path(core.__file__), Path(catalog.__file__)]
+    paths = [
+        *sorted(Path(__file__).parent.glob("*.py")),
+        *(Path(str(m.__file__)) for m in (core, catalog, float_format)),
+    ]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
 
 
 def _array_data(builder: Any, array: Any) -> Memory:
     """PyArray_DATA: the first field after the object header, which NumPy's ABI fixes."""
-    field = cgutils.pointer_add(builder, array, object.__basicsize__, cgutils.voidptr_t.as_pointer())
-    return Memory(builder, builder.load(field))
+    byte_pointer = ir.IntType(8).as_pointer()
+    field = builder.gep(builder.bitcast(array, byte_pointer), [ir.IntType(64)(object.__basicsize__)])
+    return Memory(builder, builder.load(builder.bitcast(field, byte_pointer.as_pointer())))
 
 
 def build(
@@ -60,10 +62,11 @@ def build(
     result_type = types.Tuple([_NUMBA_TYPES[element] for element in returns.split()]) if returns else types.int64
 
     def generate(context: Any, builder: Any, _signature: Any, packed: Any) -> Any:
-        program = Program(builder, cpu_features=context.codegen().magic_tuple()[2])
+        program = Program(builder, cpu_features=cpu_features(context))
+        values = [builder.extract_value(packed[0], place) for place in range(len(elements))]
         arguments = [
             _array_data(builder, value) if element == "array" else Lanes(builder, value, element)
-            for element, value in zip(elements, cgutils.unpack_tuple(builder, packed[0]), strict=True)
+            for element, value in zip(elements, values, strict=True)
         ]
         results = body(program, *settings, *arguments)
         refused = program.finish()
@@ -75,9 +78,4 @@ def build(
     shell.__qualname__ = (
         f"{body.__name__}_{hashlib.sha256(_source_digest() + repr(settings).encode()).hexdigest()[:20]}"
     )
-    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True)(shell)
-    with suppress(RuntimeError):  # no folder is writable, so each process compiles for itself
-        dispatcher.enable_caching()
-    _dispatchers.append(dispatcher)
-    kernel: Kernel = dispatcher.compile((argument_type,))
-    return kernel
+    return compiled(shell, argument_type)

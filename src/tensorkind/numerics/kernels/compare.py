@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from tensorkind.dtypes import DType, FloatFormat, Kind
 from tensorkind.numerics.arrays import part_type
+from tensorkind.numerics.kernels import Kernel
 from tensorkind.numerics.kernels.build import build
 from tensorkind.numerics.kernels.decode import DOUBLE, as_double, decode, stored_as
 from tensorkind.numerics.kernels.lanes import Lanes, either, select
 from tensorkind.numerics.kernels.program import Memory, Program, Step, Variable
-from tensorkind.numerics.tiles import Kernel
 
 _WIDTH = 16
 

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba.core import cgutils
 
 Operand: TypeAlias = "Lanes | int | float"
 
@@ -26,7 +25,8 @@ def llvm_type(element: str, width: int | None = None) -> Any:
 
 def call_intrinsic(builder: Any, name: str, returns: Any, arguments: Sequence[Any]) -> Any:
     signature = ir.FunctionType(returns, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}"), arguments)
+    function = builder.module.globals.get(f"llvm.{name}") or ir.Function(builder.module, signature, f"llvm.{name}")
+    return builder.call(function, arguments)
 
 
 def _arithmetic(signed: str, unsigned: str = "", floating: str = "") -> Callable[[Lanes, Operand], Lanes]:
@@ -155,7 +155,7 @@ class Lanes:
         return abs(self) < float("inf")
 
     def leading_zeros(self) -> Lanes:
-        arguments = [self.value, cgutils.false_bit]
+        arguments = [self.value, ir.IntType(1)(0)]
         return self.wrap(call_intrinsic(self.builder, f"ctlz.{self.suffix}", self.value.type, arguments))
 
     def view(self, element: str) -> Lanes:

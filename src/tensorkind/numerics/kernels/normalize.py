@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 from tensorkind.dtypes import DType
+from tensorkind.numerics.kernels import Kernel
 from tensorkind.numerics.kernels.build import build
 from tensorkind.numerics.kernels.decode import decode, stored_as
 from tensorkind.numerics.kernels.encode import Encoder
@@ -12,7 +13,6 @@ from tensorkind.numerics.kernels.lanes import Lanes, select
 from tensorkind.numerics.kernels.program import Memory, Program
 from tensorkind.numerics.kernels.rounding import Rounder
 from tensorkind.numerics.rules import overflow_choices
-from tensorkind.numerics.tiles import Kernel
 
 _WIDTH = 32
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from functools import cache
 
+from tensorkind.numerics.kernels import Kernel
 from tensorkind.numerics.kernels.build import build
 from tensorkind.numerics.kernels.lanes import Lanes
 from tensorkind.numerics.kernels.program import Memory, Program, Step, first_lanes
-from tensorkind.numerics.tiles import Kernel
 
 _VECTOR_BYTES = 64
 
@@ -26,7 +26,7 @@ def unpack_kernel(bits: int) -> Kernel:
 
 def _grouping(bits: int) -> tuple[str, str, list[int]]:
     """An array's item; a word of items that packs into whole bytes; and the bytes of a vector that then hold data."""
-    item_bits, word_bits = {2: (8, 32), 4: (8, 16), 6: (8, 32), 48: (64, 64)}[bits]
+    item_bits, word_bits = {1: (8, 64), 2: (8, 32), 4: (8, 16), 6: (8, 32), 48: (64, 64)}[bits]
     used = word_bits // item_bits * bits // 8
     return f"u{item_bits}", f"u{word_bits}", [byte for byte in range(_VECTOR_BYTES) if byte % (word_bits // 8) < used]
 

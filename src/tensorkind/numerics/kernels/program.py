@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from tensorkind.numerics.kernels.lanes import Lanes, Operand, call_intrinsic, llvm_type
 
@@ -19,6 +18,14 @@ _CACHED_RESULT = 8 << 20  # bytes
 _ARRAY_ALIGNMENT = 16  # what NumPy gives, and the least that a store past the cache needs
 _UNALIGNED = ir.IntType(32)(1)
 _READ_DATA_INTO_L2 = [ir.IntType(32)(flag) for flag in (0, 2, 1)]
+
+
+def _zeroed_slot(builder: Any, kind: Any) -> Any:
+    """Stack space. LLVM keeps it in registers only if it is allocated in the function's first block."""
+    with builder.goto_entry_block():
+        slot = builder.alloca(kind)
+    builder.store(kind(None), slot)
+    return slot
 
 
 @dataclass(frozen=True)
@@ -89,7 +96,7 @@ class Variable:
 
     def __init__(self, initial: Lanes) -> None:
         self._initial = initial
-        self._slot = cgutils.alloca_once(initial.builder, initial.value.type)
+        self._slot = _zeroed_slot(initial.builder, initial.value.type)
         self.value = initial
 
     @property
@@ -152,13 +159,13 @@ class Program:
         self._refused = self.variable(-1, "i64")
 
     def constant(self, number: float, element: str, width: int = 0) -> Lanes:
-        return Lanes(self.builder, cgutils.false_bit, "u1").like(number, element).spread(width)
+        return Lanes(self.builder, ir.IntType(1)(0), "u1").like(number, element).spread(width)
 
     def variable(self, number: float, element: str, width: int = 0) -> Variable:
         return Variable(self.constant(number, element, width))
 
     def scratch(self, element: str, count: int) -> Memory:
-        return Memory(self.builder, cgutils.alloca_once(self.builder, llvm_type(element, count), zfill=True))
+        return Memory(self.builder, _zeroed_slot(self.builder, llvm_type(element, count)))
 
     @contextmanager
     def when(self, condition: Lanes, *, rare: bool = False) -> Iterator[None]:

@@ -6,11 +6,11 @@ import math
 from functools import cache
 
 from tensorkind.dtypes import DType, Kind
+from tensorkind.numerics.kernels import Kernel
 from tensorkind.numerics.kernels.build import build
 from tensorkind.numerics.kernels.decode import DOUBLE, as_double, decode, stored_as
 from tensorkind.numerics.kernels.lanes import Lanes, select
 from tensorkind.numerics.kernels.program import Memory, Program, Variable
-from tensorkind.numerics.tiles import Kernel
 
 _WIDTH = 16
 

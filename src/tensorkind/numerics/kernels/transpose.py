@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from functools import cache
 
+from tensorkind.numerics.kernels import Kernel
 from tensorkind.numerics.kernels.build import build
 from tensorkind.numerics.kernels.lanes import Lanes
 from tensorkind.numerics.kernels.program import Memory, Program
-from tensorkind.numerics.tiles import Kernel
 
 
 @cache

@@ -19,7 +19,8 @@ def diff_lines(result: FileDiff, *, everything: bool = False) -> list[str]:
     """The verdict, then the tensors that differ, worst first. `everything` lists all, those that agree too."""
     counts = Counter(tensor.verdict for tensor in result.tensors)
     tally = ", ".join(f"{counts[word]:,} {word}" for word in ("differ", "agree", "identical") if counts[word])
-    lines = [f"{result.verdict}: {counted(len(result.tensors), 'tensor')} compared" + f" ({tally})" * (len(counts) > 1)]
+    compared = counted(len(result.tensors), "weight tensor" if result.weights_only else "tensor")
+    lines = [f"{result.verdict}: {compared} compared" + f" ({tally})" * (len(counts) > 1)]
     ranked = sorted(result.tensors, key=lambda tensor: (tensor.verdict == "differ", tensor.severity), reverse=True)
     listed = [tensor for tensor in ranked if everything or tensor.verdict == "differ" or tensor.causes]
     if not listed and counts["agree"]:
@@ -36,6 +37,8 @@ def diff_lines(result: FileDiff, *, everything: bool = False) -> list[str]:
             lines.append(f"Only in {printable(path)}: {_names(names, shown)}")
     if result.changed_metadata:
         lines.append(f"Metadata differs, which does not count: {_names(result.changed_metadata, shown)}")
+    if result.weights_only:
+        lines.append("Only weights were compared, not operators. `tensorkind check` compares what models compute.")
     return lines
 
 

@@ -1,0 +1,72 @@
+"""Compiles with Numba and guards its cache. Every use of an interface that Numba does not document is here."""
+
+from __future__ import annotations
+
+import os
+import threading
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numba
+
+from tensorkind.errors import Error
+from tensorkind.numerics.kernels import Kernel
+
+_dispatchers: list[Any] = []  # they own the machine code
+_configuring = threading.Lock()
+
+
+def cpu_features(context: Any) -> str:
+    """Those that Numba compiles for, as in "+avx2,-avx512f"."""
+    return str(context.codegen().magic_tuple()[2])
+
+
+def compiled(function: Callable[..., Any], argument_type: Any) -> Kernel:
+    """Machine code for a function of one argument, from the cache if that is intact."""
+    try:
+        # Where no folder is writable or the disk is full, each process compiles for itself.
+        with suppress(RuntimeError, OSError):
+            return _through_cache(_dispatcher(function, cache=True), argument_type)
+        return _entry_point(_dispatcher(function, cache=False), argument_type)
+    except (AttributeError, LookupError, TypeError, numba.errors.NumbaError) as error:
+        raise Error(
+            f"Numba {numba.__version__} could not compile a kernel: {error!r:.300}. "
+            "tensorkind is tested with Numba 0.68; run: pip install 'numba==0.68.*'"
+        ) from error
+
+
+def _dispatcher(function: Callable[..., Any], *, cache: bool) -> Any:
+    # A kernel emits machine code and has no Python form, so NUMBA_DISABLE_JIT cannot apply to it.
+    with _configuring:
+        disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, 0
+        try:
+            _dispatchers.append(numba.njit(nogil=True, no_cfunc_wrapper=True, cache=cache)(function))
+        finally:
+            numba.config.DISABLE_JIT = disabled
+        return _dispatchers[-1]
+
+
+def _entry_point(dispatcher: Any, argument_type: Any) -> Kernel:
+    """Calling it spares the dispatcher's search for a signature."""
+    kernel: Kernel = dispatcher.compile((argument_type,))
+    return kernel
+
+
+def _through_cache(dispatcher: Any, argument_type: Any) -> Kernel:
+    """Numba loads machine code unchecked, and damaged code ends the process. So a checksum lies beside it."""
+    folder, name = Path(dispatcher.stats.cache_path), dispatcher.py_func.__qualname__
+    record = folder / f"{name}.crc"
+    if not record.exists() or record.read_bytes() != _checksum(folder, name):
+        dispatcher.recompile()  # which empties this kernel's cache
+    kernel = _entry_point(dispatcher, argument_type)
+    if dispatcher.stats.cache_misses:
+        record.write_bytes(_checksum(folder, name))
+    return kernel
+
+
+def _checksum(folder: Path, name: str) -> bytes:
+    files = sorted(file for file in os.listdir(folder) if name in file and file.endswith((".nbi", ".nbc")))  # noqa: PTH208
+    return b"%08x" % zlib.crc32(b"".join((folder / file).read_bytes() for file in files))
