@@ -13,8 +13,9 @@ from tensorkind.errors import InputError
 from tensorkind.numerics.arrays import Array, ArrayLike, as_array
 from tensorkind.numerics.cast import cast, refuse
 from tensorkind.numerics.grouping import Grouping, Walk
+from tensorkind.numerics.kernels import Kernel
 from tensorkind.numerics.rules import Rounding
-from tensorkind.numerics.tiles import TILE, Kernel, memory_order, produce, run_tiles
+from tensorkind.numerics.tiles import TILE, memory_order, produce, run_tiles
 
 _SINGLE, _DOUBLE = SCALARS["float32"], SCALARS["float64"]
 

@@ -20,9 +20,10 @@ from tensorkind.numerics.arrays import (
     numeric_type,
     part_type,
 )
+from tensorkind.numerics.kernels import Kernel
 from tensorkind.numerics.quantized import BLOCK_SCHEMES
 from tensorkind.numerics.rules import CastRules, Overflow, Rounding, cast_rule
-from tensorkind.numerics.tiles import TILE, Kernel, produce, run_tiles
+from tensorkind.numerics.tiles import TILE, produce, run_tiles
 from tensorkind.numerics.vectors import format_value
 
 

@@ -81,8 +81,8 @@ def _resampled(pixels: Array, size: tuple[int, int], channels: int) -> Array:
     if channels > 1:
         planes = [*planes * (3 // len(planes)), alpha][:channels]
     elif len(planes) > 1:
-        planes = [np.tensordot(np.float32(_LUMA), planes, 1)]
-    return np.dstack([Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR) for plane in planes])
+        planes = [np.tensordot(np.array(_LUMA, np.float32), planes, 1)]
+    return np.dstack([np.asarray(Image.fromarray(each).resize(size, Image.Resampling.BILINEAR)) for each in planes])
 
 
 def fit_picture(pixels: Array, pair: InputPair, link: Link, requested: Range | None, file: str) -> tuple[Array, str]:

@@ -57,4 +57,5 @@ def _deep_png(path: Path, layout: str) -> Array:
 
     if layout == "LA;16B":
         return decoded_as("RGBA").view(">u2").astype(np.uint16)
-    return decoded_as(layout).astype(np.uint16) << 8 | decoded_as(layout.replace("16B", "16L"))
+    high, low = decoded_as(layout), decoded_as(layout.replace("16B", "16L"))
+    return np.stack([low, high], axis=-1).view("<u2")[..., 0]

@@ -190,6 +190,8 @@ def _resolved(node: Any, long_lists: list[_LongList]) -> Any:
 def _typed(path: Path, name: str, item: dict[str, Any], long_lists: list[_LongList]) -> Tensor:
     kind, dims = item.get("type", item.get("dtype")), item.get("dims", item.get("shape"))
     dtype = None if kind is None else find_dtype(str(kind))
+    if isinstance(dims, list):  # JSON has one kind of number, so 2.0 is a size too
+        dims = [int(dim) if isinstance(dim, float) and dim.is_integer() else dim for dim in dims]
     shape = None if dims is None else checked_shape(dims, name)
     data = _resolved(item.get("data", item.get("cpuData")), long_lists)
     if isinstance(data, _LongList) and (dtype is None or dtype.kind is Kind.STRING or shape is None):

@@ -1,4 +1,4 @@
-"""Splits lines into cells, and finds the marks that a file separates cells and decimals with."""
+"""Splits lines into cells, tells kinds of cell apart, and finds a file's separator and decimal mark."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import csv
 import re
 
 from tensorkind.errors import InputError
+from tensorkind.files.text.numerals import parse_cell
 
 # A spreadsheet's error, such as #NAME? or #DIV/0!, stands in for a value and is no comment.
 _COMMENT = re.compile(r'[\s"]*(?://|#(?![^\sa-z,;|]*[A-Z\d][^\sa-z,;|]*(?:[\s,;|]|$)))')
@@ -15,7 +16,9 @@ _GROUPED = {
     ".": re.compile(_SIGN + r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?"),
     ",": re.compile(_SIGN + r"[1-9]\d{0,2}(?:\.\d{3})+(?:,\d*)?"),
 }
-DECIMAL_COMMA = re.compile(_SIGN + r"\d+,\d+(?:[eE][-+]?\d+)?")
+_DECIMAL_COMMA = re.compile(_SIGN + r"\d+,\d+(?:[eE][-+]?\d+)?")
+# Of a row, the cells at each end that its layout is judged by.
+ENDS = 16
 
 
 class AmbiguousTextError(InputError):
@@ -23,7 +26,24 @@ class AmbiguousTextError(InputError):
 
 
 def is_comment(line: str) -> bool:
-    return _COMMENT.match(line) is not None
+    return _COMMENT.match(line, 0, 200) is not None
+
+
+def is_integer(cell: str) -> bool:
+    return cell.lstrip("+-").isdecimal()
+
+
+def has_decimal_comma(cell: str) -> bool:
+    return bool(_DECIMAL_COMMA.fullmatch(cell) or ("," in cell and _GROUPED[","].fullmatch(cell)))
+
+
+def counts_rows(column: list[str]) -> bool:
+    found = [parse_cell(cell.replace(",", ".")) for cell in column]
+    return any(found == list(range(first, first + len(column))) for first in (0, 1))
+
+
+def numbers_columns(row: list[str]) -> bool:
+    return bool(row) and all(cell == str(column) for column, cell in enumerate(row))
 
 
 def split(line: str, separator: str | None) -> list[str]:
@@ -53,20 +73,25 @@ def find_separator(lines: list[str], decimal: str | None) -> str | None:
     return "," if "," in text and decimal != "," else None
 
 
-def find_decimal(cells: list[str]) -> str | None:
+def find_decimal(cells: list[str], separator: str | None) -> str | None:
     """None where no cell has a comma, and so no number needs rewriting."""
-    with_comma = [cell for cell in cells if "," in cell and re.fullmatch(r"[\W\d]*\d[\W\deE]*", cell)]
-    if not with_comma:
-        return None
+    with_comma = [cell for cell in cells if "," in cell and re.fullmatch(r"[\W\deE]+", cell)]
+    with_points = [cell for cell in cells if "." in cell]
     for mark, grouped in _GROUPED.items():
         if any("." in cell and grouped.fullmatch(cell) for cell in with_comma):
             return mark
-    doubtful = with_comma if all(map(_GROUPED["."].fullmatch, with_comma)) else [c for c in cells if "." in c]
+    if with_comma:
+        doubtful = with_comma if all(map(_GROUPED["."].fullmatch, with_comma)) else with_points
+    else:
+        # Neither %g nor %.3f would print 4 beside 1.200.
+        is_mixed = separator != "," and any(map(is_integer, cells))
+        doubtful = [cell for cell in with_points if is_mixed and (separator == ";" or cell.endswith("0"))]
+        doubtful *= all(map(_GROUPED[","].fullmatch, with_points))
     if doubtful:
         raise AmbiguousTextError(
             f"in {doubtful[0]!r:.40} a mark could stand for decimals or thousands; give --decimal . or --decimal ,"
         )
-    return ","
+    return "," if with_comma else None
 
 
 def with_point(cell: str, decimal: str) -> str:

@@ -6,18 +6,21 @@ Only what cannot be a value is passed over. What could be either is kept and not
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from tensorkind.dtypes import DType
+from tensorkind.files.text import doubts
 from tensorkind.files.text.cells import (
-    DECIMAL_COMMA,
+    ENDS,
     AmbiguousTextError,
+    counts_rows,
     find_decimal,
     find_separator,
+    is_integer,
+    numbers_columns,
     split,
 )
+from tensorkind.files.text.doubts import Doubt
 from tensorkind.files.text.numerals import parse_cell
 from tensorkind.files.text.options import TextOptions
 
@@ -28,16 +31,10 @@ _STAND_IN = re.compile(
     r"\W*\d.*|[\W_]*|#.*|[-+]?(?:n/?a|null|none|nil|ovf|(?:over|under)flow|err(?:or)?|missing|undefined|[qs]nan)",
     re.IGNORECASE,
 )
-_INTEGER = re.compile(r"[-+]?\d+")
-# Of a row, the cells at each end that are looked at.
-_ENDS = 16
-
-
-class Doubt(NamedTuple):
-    """Another way to read the file."""
-
-    message: str
-    count: Callable[[int, int], int]  # its numbers, from the rows and columns of the plain reading
+_LONGEST_TITLE = 400  # characters searched, since the search is quadratic
+# A number after a colon or an equals sign, or as the last word.
+_NUMBER = r"[-+]?(?:\.?\d[\d.]*(?:e[-+]?\d+)?f?|0x[\da-f]+|nan|inf)"
+_LABELLED_VALUE = re.compile(rf"\D[:=][\s(\[{{]*{_NUMBER}(?![\w/:-])|[\s=(\[{{]{_NUMBER}[\s,;)\]}}]*$", re.IGNORECASE)
 
 
 @dataclass
@@ -78,36 +75,22 @@ def find_layout(lines: list[str], options: TextOptions, dtype: DType | None, *, 
         names, data = names[layout.margin : width], [cells[layout.margin : width] for cells in data]
         layout.columns = _without_index(names, data, layout.margin)
     kept = [cells[layout.columns or slice(None)] for cells in data]
-    values = [cell for cells in kept for cell in (cells[:_ENDS] + cells[_ENDS:][-_ENDS:]) if cell]
-    layout.decimal = layout.decimal or find_decimal(values)
+    values = [cell for cells in kept for cell in (cells[:ENDS] + cells[ENDS:][-ENDS:]) if cell]
+    layout.decimal = layout.decimal or find_decimal(values, separator)
     if values and all(cell.lower().startswith("0x") for cell in values):
         layout.hex_digits = max(map(len, values)) - 2
     # pandas writes NaN as an empty cell, and then every number of that column with a point.
-    if names and not any(map(_INTEGER.fullmatch, values)):
+    if names and not any(map(is_integer, values)):
         layout.empty_rows = layout.empty_rows or "nan"
     first_at = next(at for at, cells in rows.items() if at >= start and any(cells))
-    if options.skip_rows is None and not names and _may_be_column_numbers(data, is_table):
-        _doubt(
-            layout,
-            f"line {first_at + 1} may be values, or column numbers as pandas writes them",
-            f"--skip-rows {first_at} or --skip-rows {first_at + 1}",
-            lambda rows, width: (rows - 1) * width,
-        )
-    may_be_real = dtype is None or not dtype.is_integer
-    if may_be_real and not (mark or options.decimal) and len(names) != 2 and _may_have_decimal_commas(numeric):
-        _doubt(
-            layout,
-            f"{numeric[-1].strip()!r:.40} may be two values, or one with a decimal comma",
-            "--separator , or --decimal ,",
-            lambda rows, width: rows,
-        )
-    if is_table and may_be_real and options.columns is None and not names:
-        _doubt_unnamed_columns(layout, data, values)
+    if options.skip_rows is None and not names:
+        layout.doubts += doubts.column_numbers(data, first_at + 1, is_table=is_table)
+    if dtype is None or not dtype.is_integer:
+        if not (mark or options.decimal) and len(names) != 2:
+            layout.doubts += doubts.decimal_commas(numeric)
+        if is_table and options.columns is None and not names:
+            layout.doubts += doubts.unnamed_columns(data, layout.margin, layout.ending)
     return layout
-
-
-def _doubt(layout: Layout, cause: str, options: str, count: Callable[[int, int], int]) -> None:
-    layout.doubts.append(Doubt(f"{cause}; give {options}", count))
 
 
 def _is_number(cell: str) -> bool:
@@ -125,7 +108,7 @@ def _headings(rows: dict[int, list[str]], separator: str | None, start: int) -> 
 
     count = next((place for place, (_, cells) in enumerate(listed) if has_number(cells)), 0)
     headings, body = listed[:count], [cells for _, cells in listed[count:]]
-    if len(body) > 1 and _numbers_columns(body[0][1:]) and not body[0][0] and all(cells[0] for cells in body[1:]):
+    if len(body) > 1 and numbers_columns(body[0][1:]) and not body[0][0] and all(cells[0] for cells in body[1:]):
         return body[0], listed[count][0] + 1  # pandas' numbered columns, beside its index
     if not headings:
         return [], start
@@ -136,13 +119,16 @@ def _headings(rows: dict[int, list[str]], separator: str | None, start: int) -> 
     for at, cells in headings[-1:] if is_names and len(last) > 1 else headings:
         words = [cell for cell in cells if cell]
         is_rule = re.fullmatch(r"[-=_]{3,}", "".join(words))
-        label_then_value = not (is_names and len(words) > 1) and _is_number(re.split(r"[\s:=]", words[-1])[-1])
+        label_then_value = not (is_names and len(words) > 1) and _LABELLED_VALUE.search(
+            " ".join(words)[-_LONGEST_TITLE:]
+        )
         if not is_rule and (label_then_value or all(map(_STAND_IN.fullmatch, words))):
             raise AmbiguousTextError(
                 f"line {at + 1} has {' '.join(words)!r:.60}, which may be a heading or hold a value; "
                 f"give --skip-rows {headings[-1][0] + 1} if it is a heading"
             )
-    return last if is_names else [], headings[-1][0] + 1
+    # Empty rows may be NaN below names, but below a title they only set it apart.
+    return (last, headings[-1][0] + 1) if is_names else ([], listed[count][0])
 
 
 def _padding(rows: list[list[str]]) -> tuple[int, int]:
@@ -159,8 +145,8 @@ def _without_index(names: list[str], data: list[list[str]], margin: int) -> slic
     for column, rest in ((0, slice(1, None)), (len(names) - 1, slice(0, len(names) - 1))) if len(names) > 1 else ():
         name, cells = names[column].lower(), ["".join(row[column : column + 1]) for row in data]
         if name in _INDEX_NAMES or (name in _UNNAMED and not column):
-            are_labels = all(cell and (_INTEGER.fullmatch(cell) or not _is_number(cell)) for cell in cells)
-            if _counts_rows(cells) or (name in _UNNAMED and are_labels):
+            are_labels = all(cell and (is_integer(cell) or not _is_number(cell)) for cell in cells)
+            if counts_rows(cells) or (name in _UNNAMED and are_labels):
                 return rest
             raise AmbiguousTextError(
                 f"column {margin + column + 1} may be an index or values; "
@@ -168,54 +154,3 @@ def _without_index(names: list[str], data: list[list[str]], margin: int) -> slic
                 f"or --columns {margin + rest.start + 1}-{margin + (rest.stop or len(names))}"
             )
     return None
-
-
-def _counts_rows(cells: list[str]) -> bool:
-    found = [parse_cell(cell.replace(",", ".")) for cell in cells]
-    return any(found == list(range(first, first + len(cells))) for first in (0, 1))
-
-
-def _numbers_columns(cells: list[str]) -> bool:
-    return bool(cells) and all(cell == str(column) for column, cell in enumerate(cells))
-
-
-def _may_be_column_numbers(data: list[list[str]], is_table: bool) -> bool:
-    if len(data) < 2 or not _numbers_columns(data[0]):
-        return False
-    whole = {bool(_INTEGER.fullmatch(cell)) for cells in data[1:] for cell in cells[:_ENDS]}
-    if len(data[0]) == 1 and len(whole) == 2:
-        return False  # pandas would have written every number of the column with a point
-    return is_table or False in whole
-
-
-def _may_have_decimal_commas(lines: list[str]) -> bool:
-    with_comma = [line.strip() for line in lines if not _INTEGER.fullmatch(line.strip())]
-    return bool(with_comma) and all(map(DECIMAL_COMMA.fullmatch, with_comma))
-
-
-def _doubt_unnamed_columns(layout: Layout, data: list[list[str]], values: list[str]) -> None:
-    """Without names, nothing marks pandas' index, or a column of NaN at the edge."""
-    padding, first, last = layout.margin + layout.ending, layout.margin + 1, layout.margin + len(data[0])
-    if padding and all(map(_is_as_python_prints, values)):
-        _doubt(
-            layout,
-            "an empty column at the edge may be NaN or nothing",
-            f"--columns 1- or --columns {first}-{last}",
-            lambda rows, width: rows * (width + padding),
-        )
-    index, others = [cells[0] for cells in data], [cell for cells in data for cell in cells[1:_ENDS] if cell]
-    counts = len(data) > 1 and all(map(_INTEGER.fullmatch, index)) and _counts_rows(index)
-    if counts and others and not any(map(_INTEGER.fullmatch, others)):
-        _doubt(
-            layout,
-            f"column {first} counts the rows, so it may be an index or values",
-            f"--columns {first}-{last} or --columns {first + 1}-{last}",
-            lambda rows, width: rows * (width - 1),
-        )
-
-
-def _is_as_python_prints(cell: str) -> bool:
-    try:
-        return repr(float(cell)) == cell
-    except ValueError:
-        return False

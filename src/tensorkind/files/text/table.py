@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import string
 from collections.abc import Iterator
 from functools import partial
@@ -63,6 +64,8 @@ def _head(file: TextIO, skipped: int) -> list[str]:
         if tail:
             line = line.rstrip(_IN_A_NUMBER) + tail.lstrip(_IN_A_NUMBER).lstrip(", ;|\t")
         lines.append("" if is_comment(line) else line.removesuffix("\n"))
+        if len(lines) > skipped + _HEAD_CHARACTERS:
+            break
         if len(lines) > skipped and lines[-1]:
             counted, characters = counted + 1, characters + len(line)
     return lines
@@ -83,7 +86,7 @@ def _read_as(file: TextIO, layout: Layout, hint: Hint, dtype: DType) -> Tensor:
     shape, columns = hint.shape, count // max(table.rows, 1)
     for doubt in layout.doubts:
         # A shape settles a doubt only in favour of the plain reading, so it never makes a line or a value vanish.
-        if shape is None or not _fits(shape, parts, count) or _fits(shape, parts, doubt.count(table.rows, columns)):
+        if shape is None or not _fits(shape, parts, count) or _fits(shape, parts, doubt.numbers(table.rows, columns)):
             raise AmbiguousTextError(doubt.message)
     if count % parts:
         raise InputError(f"it holds {count:,} numbers, but each {dtype} takes {parts}")
@@ -163,7 +166,7 @@ class _Table:
             return None
         if layout.decimal == "," and "." not in block and layout.separator != ",":
             lines = block.replace(",", ".").split("\n")
-        elif layout.decimal:
+        elif layout.decimal == ",":
             return None
         if layout.ending and ends_line:
             lines = [line.rstrip().removesuffix(layout.separator or "") for line in lines]
@@ -191,13 +194,10 @@ class _Table:
                 cells, self._dtype, lambda at: f"line {line_of(at)}", bit_patterns=bool(self._hint.dtype)
             )
         except NotANumberError as error:
-            raise InputError(f"{error}{self._remedy(line_of(error.position), cells[error.position])}") from None
-
-    def _remedy(self, line: int, cell: str) -> str:
-        if "," in cell or " " in cell.strip().rpartition(":")[2].strip():
-            return ". --separator and --decimal say how the file is written"
-        is_first = line <= self._layout.first_line + _FEWEST_HEAD_LINES
-        return f". --skip-rows {line} passes over headings, and --columns over labels" if is_first else ""
+            remedy = "--columns leaves out labels, and --skip-rows headings"
+            if re.search(r",|\d\s+[-\d]", cells[error.position][:80]):
+                remedy = "--separator and --decimal say how the file is written"
+            raise InputError(f"{error}, or nan for a missing one. {remedy}") from None
 
     def _cells(self, number: int, line: str, ends_line: bool) -> list[str]:
         """The values of a line, or of the part of it that this block has."""
