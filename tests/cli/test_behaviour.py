@@ -90,7 +90,10 @@ def test_inspect_a_model(examples, cli):
     assert cli("inspect", examples / "model.onnx", "--for", "winml").returncode == 0
 
 
-@pytest.mark.parametrize("error", ["EOFError", "BrokenPipeError(32, 'gone')", "SystemExit(1)", "KeyError"])
+@pytest.mark.parametrize(
+    "error",
+    ["EOFError", "BrokenPipeError(32, 'gone')", "SystemExit(1)", "SystemExit('no')", "BaseException", "KeyError"],
+)
 @pytest.mark.parametrize("traceback", ["", "1"])
 def test_no_failure_exits_as_a_difference_does(error, traceback):
     script = f"from tensorkind.cli.main import app, main\n@app.command()\ndef fail(): raise {error}\nmain()"

@@ -61,12 +61,13 @@ def main() -> None:
     try:
         app(prog_name="tensorkind")
     except SystemExit as stop:
-        if stop.code != EXIT_DIFFERENT or isinstance(stop.__context__, typer.Exit):
+        is_failure = stop.code == EXIT_DIFFERENT or isinstance(stop.code, str)  # a message means status 1 too
+        if not is_failure or isinstance(stop.__context__, typer.Exit):
             raise
         # No command asked for this status. Typer gives it for an EOFError and a broken pipe.
         error = stop.__context__ or stop
         _fail(error.__cause__ or error)
-    except Exception as error:
+    except BaseException as error:  # a panic in a Rust library is no Exception
         _fail(error)
 
 

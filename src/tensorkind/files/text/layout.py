@@ -28,7 +28,8 @@ _UNNAMED = ("", "unnamed: 0")
 _INDEX_NAMES = ("index", "idx")
 # What programs print in place of a value, and whatever begins like one.
 _STAND_IN = re.compile(
-    r"\W*\d.*|[\W_]*|#.*|[-+]?(?:n/?a|null|none|nil|ovf|(?:over|under)flow|err(?:or)?|missing|undefined|[qs]nan)",
+    r"\W*\d.*|[\W_]*|#.*|[\da-f]{2}|(?:nan|inf)\W.*"
+    r"|[-+]?(?:n/?a|null|none|nil|ovf|(?:over|under)flow|err(?:or)?|missing|undefined|[qs]nan)",
     re.IGNORECASE,
 )
 _LONGEST_TITLE = 400  # characters searched, since the search is quadratic
@@ -88,7 +89,7 @@ def find_layout(lines: list[str], options: TextOptions, dtype: DType | None, *, 
     if dtype is None or not dtype.is_integer:
         if not (mark or options.decimal) and len(names) != 2:
             layout.doubts += doubts.decimal_commas(numeric)
-        if is_table and options.columns is None and not names:
+        if (is_table or start) and options.columns is None and not names:
             layout.doubts += doubts.unnamed_columns(data, layout.margin, layout.ending)
     return layout
 
@@ -141,16 +142,22 @@ def _padding(rows: list[list[str]]) -> tuple[int, int]:
 
 
 def _without_index(names: list[str], data: list[list[str]], margin: int) -> slice | None:
-    """The columns beside one that is headed as an index is."""
-    for column, rest in ((0, slice(1, None)), (len(names) - 1, slice(0, len(names) - 1))) if len(names) > 1 else ():
-        name, cells = names[column].lower(), ["".join(row[column : column + 1]) for row in data]
-        if name in _INDEX_NAMES or (name in _UNNAMED and not column):
-            are_labels = all(cell and (is_integer(cell) or not _is_number(cell)) for cell in cells)
-            if counts_rows(cells) or (name in _UNNAMED and are_labels):
-                return rest
+    """The columns beside those that are headed as an index is."""
+    if len(names) < 2:
+        return None
+    # pandas gives each level of its index a column without a name.
+    first = next((at for at, name in enumerate(names) if name.lower() not in _UNNAMED), 0)
+    index, last = list(range(first)), len(names)
+    if not first and names[0].lower() in _INDEX_NAMES:
+        index, first = [0], 1
+    elif not first and names[-1].lower() in _INDEX_NAMES:
+        index, last = [last - 1], last - 1
+    for column in index:
+        cells = ["".join(row[column : column + 1]) for row in data]
+        are_labels = all(cell and (is_integer(cell) or not _is_number(cell)) for cell in cells)
+        if not (counts_rows(cells) or (are_labels and names[column].lower() in _UNNAMED)):
             raise AmbiguousTextError(
                 f"column {margin + column + 1} may be an index or values; "
-                f"give --columns {margin + 1}-{margin + len(names)} "
-                f"or --columns {margin + rest.start + 1}-{margin + (rest.stop or len(names))}"
+                f"give --columns {margin + 1}-{margin + len(names)} or --columns {margin + first + 1}-{margin + last}"
             )
-    return None
+    return slice(first, last) if index else None

@@ -129,7 +129,7 @@ def parse_cell(cell: str) -> Decimal | None:
     try:
         if text.lstrip("+-").startswith("0x"):
             return Decimal(int(text[:40], 16))
-        number = Decimal(_WORDS.get(text) or (text if text.endswith("inf") else text.removesuffix("f")))
+        number = Decimal(_WORDS.get(text) or (text.removesuffix("f") if "." in text or "e" in text else text))
     except (ValueError, InvalidOperation):
         return None
     return None if number.is_snan() else number
