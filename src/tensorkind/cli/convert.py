@@ -9,6 +9,7 @@ from tensorkind.errors import InputError
 
 
 def command(
+    context: typer.Context,
     source: Annotated[str, typer.Argument(metavar="IN", help="A tensor file, a folder, a model or an image.")],
     output: Annotated[str, typer.Argument(metavar="OUT", help="Its suffix gives the format.")],
     to: Annotated[
@@ -62,13 +63,7 @@ def command(
             overflow=overflow,
             underflow=underflow,
             bare=bare,
-            dtype=dtype,
-            shape=file_options.parse_sizes(shape),
-            separator=separator,
-            decimal=decimal,
-            skip_rows=skip_rows,
-            columns=columns,
-            empty_rows=empty_rows,
+            **file_options.description(context),
             cluster=cluster,
             progress=advance,
         )

@@ -7,6 +7,7 @@ from tensorkind.cli.output import JsonFlag, progress, show_json, write
 
 
 def command(
+    context: typer.Context,
     a: Annotated[str, typer.Argument(metavar="A", help="The reference: a tensor file, a folder or a model.")],
     b: Annotated[str, typer.Argument(metavar="B", help="What to compare with it, in any format.")],
     rtol: Annotated[float | None, typer.Option(help="Relative tolerance. The types give the default.")] = None,
@@ -38,13 +39,7 @@ def command(
             ulps=ulps,
             include=include or (),
             exclude=exclude or (),
-            dtype=dtype,
-            shape=file_options.parse_sizes(shape),
-            separator=separator,
-            decimal=decimal,
-            skip_rows=skip_rows,
-            columns=columns,
-            empty_rows=empty_rows,
+            **file_options.description(context),
             cluster=cluster,
             progress=advance,
         )

@@ -1,7 +1,7 @@
 """Options that the commands for tensor files share."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -29,6 +29,12 @@ EmptyRowsOption = Annotated[
 ClusterOption = Annotated[
     str | None, typer.Option("--cluster", metavar="ADDRESS", help="Share a checkpoint's shards out on a Dask cluster.")
 ]
+
+
+def description(context: typer.Context) -> dict[str, Any]:
+    """What the command's options say about a raw or text file, as `load` takes it."""
+    names = ("dtype", "separator", "decimal", "skip_rows", "columns", "empty_rows")
+    return {name: context.params[name] for name in names} | {"shape": parse_sizes(context.params["shape"])}
 
 
 def parse_sizes(text: str | None, option: str = "--shape") -> tuple[int, ...] | None:

@@ -7,6 +7,7 @@ from tensorkind.cli.output import JsonFlag, progress, show, show_json
 
 
 def command(
+    context: typer.Context,
     file: Annotated[str, typer.Argument(help="A model, or a tensor file or folder.")],
     names: Annotated[
         list[str] | None, typer.Argument(help="Globs for the tensors, or a model's weights, to show.")
@@ -46,17 +47,7 @@ def command(
         return
     from tensorkind.reports.files.contents import listing, listing_document
 
-    opened = load(
-        file,
-        dtype=dtype,
-        shape=file_options.parse_sizes(shape),
-        separator=separator,
-        decimal=decimal,
-        skip_rows=skip_rows,
-        columns=columns,
-        empty_rows=empty_rows,
-        mmap=True,
-    )
+    opened = load(file, mmap=True, **file_options.description(context))
     with progress("Reading") as advance:
         describe = listing_document if as_json else listing
         described = describe(opened, names=names or (), values=values, progress=advance)
