@@ -24,6 +24,7 @@ KINDS = (
     "wrong transpose",
     "wrong epsilon",
     "wrong zero point",
+    "moved range",
     "wrong scale",
     "scales shuffled",
 )
@@ -298,7 +299,7 @@ class TfliteMutator:
             if kind == "activation swapped":
                 node.builtinOptionsType, node.builtinOptions = schema.BuiltinOptions.NONE, None
             return True
-        if kind == "wrong zero point" and result is not None and result.scale is not None and operator != "SOFTMAX":
+        if kind == "moved range" and result is not None and result.scale is not None and operator != "SOFTMAX":
             if operator in ("RESHAPE", "AVERAGE_POOL_2D", "CONCATENATION"):
                 return False  # these must keep their input's
             result.zeroPoint = result.zeroPoint + (100 if result.zeroPoint[0] < 20 else -100)

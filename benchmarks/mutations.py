@@ -39,6 +39,10 @@ CORPUS_FAMILIES = [
 ]
 EXIT_1 = ("differ", "lossy")
 NOISE_SAMPLES = 4
+# These change an operator's values, yet are no faults by `check`'s own rules, so they are listed apart. A
+# tiny epsilon moves values by less than a thousandth, which is `close`. Against a float model, a TFLite tensor with
+# another zero point is only another calibration, which invented inputs cannot convict.
+UNSCORED = ("wrong epsilon", "moved range")
 
 
 @dataclass(frozen=True)
@@ -204,8 +208,9 @@ def run_trials(arguments, target, kind, honest):
 def print_table(trials, cell):
     columns = [*dict.fromkeys(trial.column for trial in trials), "all"]
     print("\n| Fault | " + " | ".join(columns) + " |\n" + "|---" * (len(columns) + 1) + "|")
-    for kind in (*KINDS, "all"):
-        if row := [trial for trial in trials if kind in (trial.kind, "all")]:
+    scored = [kind for kind in KINDS if kind not in UNSCORED]
+    for kind in (*scored, "all of these", *UNSCORED):
+        if row := [trial for trial in trials if trial.kind in (scored if kind not in KINDS else [kind])]:
             cells = ([trial for trial in row if column in (trial.column, "all")] for column in columns)
             print(f"| {kind} | " + " | ".join(cell(each) if each else "" for each in cells) + " |")
 
@@ -249,7 +254,8 @@ def main():
         print_table(trials, lambda cell: str(len(cell)))
         return
     print_table(trials, lambda cell: f"{sum(trial.is_hit for trial in cell)} of {len(cell)}")
-    hits, failures = (np.mean([getattr(trial, name) for trial in trials]) for name in ("is_hit", "exits_1"))
+    scored = [trial for trial in trials if trial.kind not in UNSCORED] or trials
+    hits, failures = (np.mean([getattr(trial, name) for trial in scored]) for name in ("is_hit", "exits_1"))
     print(f"\n{arguments.set}: {hits:.1%} exit 1 and are named first; {failures:.1%} exit 1\n\nHonest pairs:")
     for target, found in honest.items():
         print(f"  {target.name}: " + ", ".join(f"{verdict} with {path.name}" for path, (verdict, _) in found.items()))

@@ -56,6 +56,9 @@ def check(
     atol: float | None = None,
     rtol: float | None = None,
     min_snr: float | None = None,
+    min_top1: float | None = None,
+    max_kl: float | None = None,
+    labels: Data | None = None,
     outputs_only: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
     jobs: int | None = None,
@@ -68,9 +71,21 @@ def check(
     checked against its runtime's reference kernels. The keywords are the command's flags.
     """
     feeding = Feeding.of(inputs, dims, ranges, samples, seed)
-    tolerance = Tolerance(atol, rtol, min_snr)
+    tolerance = Tolerance(atol, rtol, min_snr, min_top1, max_kl)
     outcome = run_check(
-        Request(reference, candidate, feeding, tolerance, pairs or {}, signature, outputs_only, timeout, jobs, cluster)
+        Request(
+            reference,
+            candidate,
+            feeding,
+            tolerance,
+            pairs or {},
+            signature,
+            outputs_only,
+            timeout,
+            jobs,
+            cluster,
+            labels,
+        )
     )
     if repro is not None:
         from tensorkind.checking.repro import write_repro
@@ -80,7 +95,7 @@ def check(
 
 
 def assert_models_agree(reference: ModelLike, candidate: ModelLike | None = None, **options: Any) -> Report:
-    """`check` for tests: if the verdict is "differ", raises an AssertionError whose message is the report."""
+    """`check` for tests: unless the verdict passes, raises an AssertionError whose message is the report."""
     __tracebackhide__ = True
     report = check(reference, candidate, **options)
     if not report.ok:

@@ -59,7 +59,7 @@ def test_an_epsilon_is_close(corpus):
 
 def test_retrained_models_are_judged_by_their_outputs(corpus):
     report = tk.check(corpus / "models/hello_f32.tflite", corpus / "models/hello_int8.tflite")
-    assert report.candidate.tensors_paired == 1 and "outputs decide" in str(report)
+    assert report.candidate.tensors_paired == 1 and "3 operators could not be judged" in str(report)
 
 
 def test_noise_is_ranked(corpus):
@@ -74,7 +74,7 @@ def test_noise_is_ranked(corpus):
         ("resnet8_f32.onnx", "resnet8_f32.tflite", "weights 5% off", "factor"),
         ("resnet8_f32.tflite", "resnet8_f32.tflite", "activation dropped", "clipping"),
         ("resnet8_f32.onnx", "resnet8_int8.tflite", "kernel transposed", None),
-        ("resnet8_int8.tflite", "resnet8_int8.tflite", "wrong zero point", "quantization"),
+        ("resnet8_int8.tflite", "resnet8_int8.tflite", "moved range", "quantization"),
         ("resnet8_qdq.onnx", "resnet8_qdq.onnx", "channels reversed", None),
         ("blazeface.onnx", "blazeface_fp16.tflite", "bias dropped", "offset"),
         ("ultraface_slim.onnx", "ultraface_slim.onnx", "wrong epsilon", None),

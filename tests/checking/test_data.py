@@ -64,7 +64,7 @@ def test_top1_agreement(corpus):
             for x in pixels[:, np.newaxis]
         ]
     report = tk.check(*models, inputs=pixels)
-    assert report.ok and report.outputs[0].top1_agreement == np.mean([a == b for a, b in winners]) < 1
+    assert report.outputs[0].top1_agreement == np.mean([a == b for a, b in winners]) < 1
 
 
 def test_images_are_fitted_and_the_report_says_how(pair, tmp_path, cli):

@@ -89,7 +89,7 @@ def test_a_saturated_softmax_hides_nothing(tmp_path):
         perceptron(tmp_path / "a.onnx", weights, "Softmax"),
         perceptron(tmp_path / "b.onnx", weights | {"w0": weights["w0"].T}, "Softmax"),
     )
-    assert tk.check(*sides, outputs_only=True).verdict == "identical"
+    assert tk.check(*sides, outputs_only=True).verdict == "inconclusive"
     report = tk.check(*sides)
     assert report.verdict == "differ" and [fault.candidate for fault in report.faults] == ["sum0"]
 
@@ -146,17 +146,20 @@ def test_clipping_at_a_quantised_range(tmp_path):
         make_node("QuantizeLinear", ["e", "scale", "zero"], ["q"]),
         make_node("DequantizeLinear", ["q", "scale", "zero"], ["d"]),
     )
-    report = tk.check(
-        model("a.onnx", make_node("Neg", ["e"], ["y"])), model("b.onnx", *squeezed, make_node("Neg", ["d"], ["y"]))
-    )
-    (fault,) = report.faults
-    assert fault.op == "Exp" and "clipping" in kinds(fault) and 0.6 < fault.clipped_share < 0.9
+    sides = model("a.onnx", make_node("Neg", ["e"], ["y"])), model("b.onnx", *squeezed, make_node("Neg", ["d"], ["y"]))
+    invented = tk.check(*sides)
+    assert invented.ok and not invented.faults and kinds(invented.outputs[0]) == ["untested"]
+    assert "Calibration was not tested" in str(invented) and "rounding explains" not in str(invented)
+    real = tk.check(*sides, inputs=tk.random("float32", (8, 4, 32), seed=0, low=-2, high=2))
+    (found,) = real.ranges
+    assert real.verdict == "lossy" and not real.faults and found.op == "Exp" and 0.6 < found.clipped_share < 0.75
+    assert found.quantized == pytest.approx((0, 0.51)) and found.real[1] == pytest.approx(np.exp(2), rel=0.02)
 
 
-def test_outputs_that_are_all_nan_compare_nothing(tmp_path):
+def test_outputs_that_are_all_nan_compare_nothing(tmp_path, cli):
     nodes = [make_node("Abs", ["x"], ["a"]), make_node("Neg", ["a"], ["n"]), make_node("Sqrt", ["n"], ["y"])]
-    with pytest.raises(tk.Error, match="Nothing was compared"):
-        tk.check(elementwise(tmp_path / "a.onnx", nodes))
+    result = cli("check", elementwise(tmp_path / "a.onnx", nodes))
+    assert result.returncode == 2 and result.stdout.startswith("INCONCLUSIVE") and "NaN on both" in result.stdout
 
 
 def test_tolerances_override_the_default(tmp_path):
@@ -239,11 +242,12 @@ def test_the_labels_of_a_map_count(corpus, tmp_path):
     assert not tk.check(corpus / "models/forest_zipmap.onnx", model.SerializeToString()).ok
 
 
-def test_the_same_kernels_excuse_no_difference(tmp_path):
+def test_an_ulp_in_a_constant_is_rounding(tmp_path):
     weights = weights_of(3)
     nudged = weights | {"b1": np.nextafter(weights["b1"], np.float32(9))}
-    report = tk.check(perceptron(tmp_path / "a.onnx", weights), perceptron(tmp_path / "b.onnx", nudged))
-    assert report.verdict == "close" and [fault.candidate for fault in report.faults] == ["sum1"]
+    assert (
+        tk.check(perceptron(tmp_path / "a.onnx", weights), perceptron(tmp_path / "b.onnx", nudged)).verdict == "agree"
+    )
 
 
 def test_ties_rounded_another_way_are_named_but_no_fault(tmp_path):

@@ -44,9 +44,9 @@ def test_layouts_of_equal_shape(tmp_path):
         make_node("Transpose", ["c"], ["out"], perm=[0, 2, 3, 1]),
     ]
     last = onnx_model(tmp_path / "b.onnx", nodes, {"in": cube}, {"out": cube}, weights)
-    report = tk.check(first, last)
+    assert tk.check(first, last).verdict == "differ"
+    report = tk.check(first, last, pairs={"x": "in@nchw-nhwc", "y": "out@nchw-nhwc"})
     assert report.ok and report.inputs[0].mapping == report.outputs[0].mapping == "NCHW → NHWC"
-    assert not tk.check(first, last, pairs={"x": "in@same"}).ok
 
 
 def test_a_missing_output_differs_unless_it_is_skipped(tmp_path):

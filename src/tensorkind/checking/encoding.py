@@ -3,20 +3,17 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tensorkind.dtypes import DType, Kind, Quantization, TensorSpec
 from tensorkind.errors import FileError, InputError
-from tensorkind.models.graph import Graph, Role
+from tensorkind.models.graph import TRANSPARENT, Graph, Role
+from tensorkind.numerics.arrays import Array
 from tensorkind.numerics.cast import cast
 from tensorkind.numerics.quantize import dequantize, quantize
 from tensorkind.numerics.quantized import Quantized
 
-Array = NDArray[Any]
-TRANSPARENT = (Role.LAYOUT, Role.CONVERT)  # these pass values on
 _LONGEST_PASSAGE = 16
 _LARGEST_SCALE = 1e37
 
@@ -78,13 +75,17 @@ class Encoding:
         """The nearest values that this encoding holds."""
         if given := self.quantization:
             scaled = real if real.dtype.kind == "f" else cast(real, "float32")
-            numbers = np.nan_to_num(scaled) if self.dtype.is_integer and np.isnan(scaled.sum()) else scaled
+            numbers = np.nan_to_num(scaled) if self.dtype.is_integer and np.isnan(scaled.min(initial=0)) else scaled
             return quantize(
                 numbers, self.dtype, scale=given.scale, zero_point=given.zero_point, axis=given.axis, block=given.block
             ).values
         if real.dtype == self.dtype.numpy or self.dtype.kind is Kind.STRING:
             return real
         return cast(real, self.dtype, overflow="saturate")
+
+    def rounded(self, real: Array) -> Array:
+        """The nearest real values that this encoding holds."""
+        return self.real(self.store(real))
 
     def __str__(self) -> str:
         return f"{self.dtype} ({self.quantization})" if self.quantization else self.dtype.name

@@ -5,13 +5,13 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from tensorkind.checking.check import Outcome
-from tensorkind.checking.inner.groups import Group
-from tensorkind.checking.recorded import Manifest
-from tensorkind.checking.recording import files_read, with_scales
+from tensorkind.checking.pairing.groups import Group
+from tensorkind.checking.record import files_read, with_scales
 from tensorkind.checking.results import Layer
+from tensorkind.checking.session import Outcome
 from tensorkind.checking.settings import Feeding
-from tensorkind.checking.sides import CANDIDATE, REFERENCE, ModelSide, Values
+from tensorkind.checking.sides.manifest import Manifest
+from tensorkind.checking.sides.protocol import CANDIDATE, REFERENCE, Values
 from tensorkind.dtypes import TensorSpec, dtype
 from tensorkind.errors import FileError
 from tensorkind.files.atomic import atomic_folder, require_writable
@@ -40,10 +40,10 @@ def check_repro_folder(folder: str | os.PathLike[str]) -> None:
 def write_repro(outcome: Outcome, folder: str | os.PathLike[str], feeding: Feeding) -> list[str]:
     """Returns a command for each fault that was written, to be run in its own folder."""
     inspection = outcome.inspection
-    faults = [fault for fault in outcome.result.faults if fault.evidence][:_MOST_FAULTS]
+    faults = [fault for fault in outcome.result.faults if fault.example][:_MOST_FAULTS]
     if inspection is None or not faults:
         return []
-    groups = {group.link.candidate.name: group for group in inspection.groups}
+    groups = {names[1]: finding.group for names, finding in inspection.findings.items()}
     check_repro_folder(folder)
     inputs = files_read([side.graph for side in outcome.sides], feeding)
     for earlier in (path for pattern in _WRITTEN for path in Path(folder).glob(pattern)):
@@ -69,26 +69,26 @@ def _alone(graph: Graph, output: str, values: Values) -> Source:
 
 
 def _write_fault(outcome: Outcome, fault: Layer, group: Group, folder: Path) -> str:
-    evidence, link = fault.evidence, group.link
-    assert evidence
+    example, pair = fault.example, group.pair
+    assert example
     folder.mkdir()
-    subject = CANDIDATE if isinstance(outcome.sides[CANDIDATE], ModelSide) else REFERENCE
-    stored = evidence.reference_values, evidence.candidate_values
+    subject = CANDIDATE if outcome.sides[CANDIDATE].cut else REFERENCE
+    stored = example.reference_values, example.candidate_values
     files = {}
     for side in outcome.sides:
-        if isinstance(side, ModelSide) and group.spans[side.position].operators:
-            source = _alone(side.graph, link.names[side.position], stored[side.position])
+        if side.cut and group.spans[side.position].operators:
+            source = _alone(side.graph, pair.names[side.position], stored[side.position])
             files[side.position] = f"{'operator' if side.position == subject else 'reference'}.{source.format}"
             (folder / files[side.position]).write_bytes(source.read())
 
-    graph, name = outcome.sides[subject].graph, link.names[subject]
+    graph, name = outcome.sides[subject].graph, pair.names[subject]
     inputs = {each: value for each, value in stored[subject].items() if each != name}
-    expected, actual = evidence.expected, evidence.actual
+    expected, actual = example.expected, example.actual
     if subject == REFERENCE:
-        expected, actual = link.lay_back(actual), link.lay_back(expected)
-    if link.ends[subject].encoding.quantization and not graph.specs[name].quantization:
+        expected, actual = pair.lay_back(actual), pair.lay_back(expected)
+    if pair.ends[subject].encoding.quantization and not graph.specs[name].quantization:
         # The operator alone knows no scales, so it can only be held to stored values.
-        expected, actual = (link.ends[subject].encoding.store(values) for values in (expected, actual))
+        expected, actual = (pair.ends[subject].encoding.store(values) for values in (expected, actual))
     manifest = Manifest(1, list(inputs), [name], (), None)
     save(folder / "expected.npz", with_scales(graph, inputs) | {name: expected}, metadata=manifest.metadata())
 

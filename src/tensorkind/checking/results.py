@@ -1,27 +1,11 @@
 """What a check finds."""
 
+import math
 from dataclasses import dataclass, field
-from enum import StrEnum
 
-from tensorkind.checking.encoding import Array
+from tensorkind.checking.judging.status import Status, Verdict
+from tensorkind.numerics.arrays import Array
 from tensorkind.numerics.explain import Cause
-
-
-class Verdict(StrEnum):
-    IDENTICAL = "identical"
-    AGREE = "agree"
-    CLOSE = "close"
-    DIFFER = "differ"
-
-
-class Status(StrEnum):
-    """Of one operator, by its own error."""
-
-    EXACT = "exact"
-    ROUNDING = "rounding"
-    UNJUDGED = "unjudged"  # too little of it is paired, or it is random: the outputs decide
-    CLOSE = "close"
-    FAULT = "fault"
 
 
 @dataclass(frozen=True)
@@ -49,20 +33,47 @@ class InputSummary:
 class OutputResult:
     reference: str
     candidate: str | None  # None if the candidate lacks this output
-    ok: bool
+    verdict: Verdict
     identical: bool
     max_abs_error: float
     snr_db: float
     tolerance: str
-    mapping: str
+    mapping: str = ""
+    is_low_precision: bool = False
+    variation_snr_db: float = math.nan  # against how much the reference varies, part by part
     worst_sample: str | None = None
     worst_snr_db: float | None = None
-    top1_agreement: float | None = None  # for outputs shaped like a classifier's
+    top1_agreement: float | None = None  # this and the next are for a choice, such as a class or a token
+    kl: float | None = None
+    cosine: float | None = None  # for any other output
+    reference_accuracy: float | None = None
+    candidate_accuracy: float | None = None
     causes: tuple[Cause, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict.passes
 
 
 @dataclass(frozen=True)
-class Evidence:
+class TensorRange:
+    """A tensor that the candidate quantises, on the first samples that were examined."""
+
+    op: str
+    reference: str
+    candidate: str
+    is_part: bool  # the reference's tensor is one of several that are joined into this one
+    real: tuple[float, float]
+    quantized: tuple[float, float]
+    step: float
+    clipped_share: float
+    snr_db: float  # its variation against what this quantisation alone takes from it
+    is_clipped: bool  # clipping takes more than rounding
+    is_lost: bool  # it lies wholly below a step, or is an input that is clipped within the range asked for
+
+
+@dataclass(frozen=True)
+class Example:
     """An operator's worst sample."""
 
     sample: str
@@ -85,6 +96,7 @@ class Layer:
     explained_snr_db: float  # what rounding in the types involved would give
     accumulated_snr_db: float  # with the errors of everything before it
     node: str
+    inner: str | None  # what `op` writes, if it lies inside a branch or a loop
     operators: tuple[str, ...]
     reference_operators: tuple[str, ...]
     reads: tuple[str, ...]  # the candidate's paired tensors that it reads
@@ -92,7 +104,7 @@ class Layer:
     step: float | None  # the scale, if it is quantised
     clipped_share: float
     causes: tuple[Cause, ...] = ()
-    evidence: Evidence | None = field(default=None, repr=False, compare=False)
+    example: Example | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True, repr=False)
@@ -102,15 +114,17 @@ class Result:
     candidate: SideSummary
     samples: int
     seed: int
+    is_invented: bool  # the inputs are not real data
     inputs: tuple[InputSummary, ...]
     outputs: tuple[OutputResult, ...]
     layers: tuple[Layer, ...]  # in execution order
+    ranges: tuple[TensorRange, ...]
     compared: int  # tensor pairs
     notes: tuple[str, ...]
 
     @property
     def ok(self) -> bool:
-        return self.verdict is not Verdict.DIFFER
+        return self.verdict.passes
 
     @property
     def faults(self) -> tuple[Layer, ...]:
@@ -123,6 +137,11 @@ class Result:
         noisy = (layer for layer in self.with_status(Status.ROUNDING) if layer.snr_db < _AUDIBLE_DB)
         return tuple(sorted(noisy, key=lambda layer: layer.snr_db))
 
+    @property
+    def worst_ranges(self) -> tuple[TensorRange, ...]:
+        """Where the signal went: the first tensors that lose all of it, then those that lose the most."""
+        return tuple(sorted(self.ranges, key=lambda found: -math.inf if found.is_lost else found.snr_db))
+
     def with_status(self, status: Status) -> tuple[Layer, ...]:
         return tuple(layer for layer in self.layers if layer.status is status)
 
@@ -131,4 +150,4 @@ class Result:
         return self.ok
 
 
-_AUDIBLE_DB = 90
+_AUDIBLE_DB = 90  # float16 rounding leaves less than this, and float32 far more

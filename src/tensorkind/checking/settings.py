@@ -21,18 +21,27 @@ class Tolerance:
     atol: float | None = None
     rtol: float | None = None
     min_snr: float | None = None
+    min_top1: float | None = None  # this and the next apply to outputs that are a choice
+    max_kl: float | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if value is not None and (math.isnan(value) or (value < 0 and name != "min_snr")):
                 raise InputError(f"{name} is {value}; expected a number{'' if name == 'min_snr' else ' of 0 or more'}.")
+        if self.min_top1 is not None and self.min_top1 > 1:
+            raise InputError(f"min_top1 is {self.min_top1:g}; expected a share from 0 to 1, such as 0.98.")
 
     @property
     def is_elementwise(self) -> bool:
         return self.atol is not None or self.rtol is not None
 
-    def __bool__(self) -> bool:
+    @property
+    def limits_values(self) -> bool:
         return self.is_elementwise or self.min_snr is not None
+
+    @property
+    def limits_choices(self) -> bool:
+        return self.min_top1 is not None or self.max_kl is not None
 
     def __str__(self) -> str:
         return ", ".join(

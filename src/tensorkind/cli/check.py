@@ -29,6 +29,15 @@ def command(
     min_snr: Annotated[
         float | None, typer.Option(metavar="DB", help="Lowest SNR allowed, instead of the default.")
     ] = None,
+    min_top1: Annotated[
+        float | None, typer.Option(metavar="SHARE", help="Lowest top-1 agreement, from 0 to 1, instead of the default.")
+    ] = None,
+    max_kl: Annotated[
+        float | None, typer.Option(metavar="NATS", help="Highest mean KL divergence, instead of the default.")
+    ] = None,
+    labels: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The right class for each sample of --input, for accuracy.")
+    ] = None,
     outputs_only: Annotated[bool, typer.Option("--outputs-only", help="Do not look at inner tensors.")] = False,
     as_json: JsonFlag = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, as for a CI job summary.")] = False,
@@ -46,7 +55,8 @@ def command(
 ) -> None:
     """Compare two models, and name the operator at fault.
 
-    Exits with 0 if they compute the same thing, 1 if they differ, and 2 if they could not be compared.
+    Exits with 0 if they compute the same thing, 1 if they differ or the outputs are lost, and 2 if they could not be
+    compared or showed nothing.
     """
     from tensorkind.checking.check import run_check
     from tensorkind.checking.request import Request
@@ -68,19 +78,20 @@ def command(
         reference,
         candidate,
         options.feeding(inputs, dims, ranges, samples, seed),
-        Tolerance(atol, rtol, min_snr),
+        Tolerance(atol, rtol, min_snr, min_top1, max_kl),
         options.assignments("--pair", "REFERENCE=CANDIDATE", pair),
         signature,
         outputs_only,
         DEFAULT_TIMEOUT if timeout is None else timeout,
         jobs,
         cluster,
+        labels,
     )
     with progress("Checking") as advance:
         outcome = run_check(request, advance)
     result = outcome.result
     if html:
-        from tensorkind.checking.recording import files_read
+        from tensorkind.checking.record import files_read
         from tensorkind.files.atomic import atomic_file
         from tensorkind.files.outputs import refuse_overwrite
         from tensorkind.reports.check.html import check_html
@@ -109,4 +120,4 @@ def command(
             if commands
             else "No operator is at fault, so --repro wrote nothing."
         )
-    raise typer.Exit(0 if result.ok else 1)
+    raise typer.Exit(result.verdict.exit_status)

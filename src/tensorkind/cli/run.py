@@ -22,7 +22,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Record a model's inputs and outputs, for `check` or `diff`."""
-    from tensorkind.checking.recording import record
+    from tensorkind.checking.record import record
     from tensorkind.reports.check.terminal import recording_report
     from tensorkind.runtimes.worker.process import DEFAULT_TIMEOUT
 

@@ -1,11 +1,12 @@
 """A model as operators and tensors, whatever its format."""
 
+import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from tensorkind.dtypes import DType, TensorSpec
 from tensorkind.errors import InputError
+from tensorkind.models.constants import Constant, Use, as_affine
 
 
 class Role(Enum):
@@ -34,6 +36,17 @@ class Role(Enum):
     OTHER = auto()
 
 
+PRODUCTS = (Role.DOT, Role.DEPTHWISE)
+TRANSPARENT = (Role.LAYOUT, Role.CONVERT)  # these pass values on
+_SYNONYMS = {"logistic": "sigmoid", "concatenation": "concat", "maximum": "max", "minimum": "min", "relu6": "clip"}
+
+
+@cache
+def _kind(type_name: str) -> str:
+    plain = re.sub(r"^qlinear|_\dd$|_", "", type_name.lower())
+    return _SYNONYMS.get(plain, plain)
+
+
 def role_table(types_by_role: Mapping[Role, str]) -> dict[str, Role]:
     return {name: role for role, names in types_by_role.items() for name in names.split()}
 
@@ -49,7 +62,16 @@ class Operator:
     quantizes_at_run_time: bool = False  # rounds a float input to 8 bits, with a scale taken from its values
     weight_bits: int | None = None  # where weights are packed into the bytes of a wider type
     lookup_axis: int = 0
-    body_types: frozenset[DType] = frozenset()  # of the tensors inside a control-flow or composite operator
+    bias: str | None = None  # the input that a product adds to its result
+    parameters: tuple[str, ...] = ()  # the inputs that are scales and zero points
+    activation: str | None = None  # one that is fused into it
+    bounds: tuple[float, float] | None = None  # what it, or that activation, clamps its result to
+    casts_to: DType | None = None
+
+    @property
+    def kind(self) -> str:
+        """The type, in a spelling that formats and quantised forms mostly share: "add", "maxpool", "argmax"."""
+        return _kind(self.type)
 
 
 @dataclass(frozen=True)
@@ -98,6 +120,83 @@ class Graph(ABC):
         """Whether making the tensor an output leaves the arithmetic, fused quantised operators above all, as it is."""
         return True
 
+    def bodies(self, operator: Operator) -> "Sequence[Graph]":
+        """The branches and loops inside an operator, at any depth. They can be read, but not rewritten or run."""
+        return ()
+
+    def inlined(self) -> "Graph":
+        """The same model, with each call of a function or a composite replaced by the operators in it."""
+        return self
+
+    def slot(self, name: str) -> Hashable:
+        """What `with_constants` calls one of `constants`, here or in a body; None if it cannot be replaced."""
+        return None
+
+    def with_constants(self, values: Mapping[Hashable, NDArray[Any]]) -> "Graph":
+        """A graph whose variants hold other values, rounded to the stored type, in these slots."""
+        return self
+
+    def constants_of(self, operator: Operator) -> list[Constant]:
+        """The numbers that an operator computes with, without its bodies'. Gains and offsets come as they apply."""
+        if operator.role in (*TRANSPARENT, Role.SHAPE):
+            return []
+        names = [name for name in operator.inputs if name not in operator.parameters]
+        operands = [(name, found) for name in names if (found := self._constant_operand(name))]
+        if operator.role is Role.ELEMENTWISE and len(operands) == 1 and len(names) == 2:
+            return as_affine(operator.kind, operands[0][1], is_first=operands[0][0] == names[0])
+
+        def use(name: str, constant: Constant) -> Use:
+            if operator.role is Role.LOOKUP and name == names[0]:
+                return Use.WEIGHTS
+            if operator.role not in PRODUCTS:
+                return Use.OTHER
+            if name == operator.bias:
+                return Use.OFFSET
+            # A recurrent cell also has biases and initial states.
+            return Use.WEIGHTS if name in names[:2] or constant.values.squeeze().ndim > 1 else Use.OTHER
+
+        return [constant.used_as(use(name, constant)) for name, constant in operands]
+
+    def weight_count(self, operator: Operator) -> int | None:
+        """The size of its largest constant: 0 if it has none, and None if that is not known."""
+        if operator.weight_bits or not self.constants:
+            return None
+        sizes = [0]
+        for name in operator.inputs:
+            if name not in self.activations and name != operator.bias and name not in operator.parameters:
+                stored, _ = self.stored_behind(name)
+                if stored is None:
+                    return None
+                sizes.append(self.specs[stored].size or 0)
+        return max(sizes)
+
+    def stored_behind(self, name: str) -> tuple[str | None, list[Operator]]:
+        """The constant that a tensor is another type or layout of, and the operators on the way back to it."""
+        passed: list[Operator] = []
+        while name not in self.constants:
+            producer = self.producers.get(name)
+            if not (producer and producer.role in TRANSPARENT and producer.inputs) or producer in passed:
+                return None, passed
+            passed.append(producer)
+            name = producer.inputs[0]
+        return name, passed
+
+    def _constant_operand(self, operand: str) -> Constant | None:
+        """It keeps the layout in which it is stored."""
+        name, passed = self.stored_behind(operand)
+        if name is None:
+            return None
+        constant = Constant.decode(self.constant(name), self.specs[name], self.slot(name))
+        for producer in reversed(passed):
+            spec = self.specs.get(producer.outputs[0]) or TensorSpec(producer.casts_to or self.specs[name].dtype)
+            is_narrower = spec.quantization or (spec.dtype.is_float and spec.dtype.bits < self.specs[name].dtype.bits)
+            if constant and constant.codes is None and producer.role is Role.CONVERT and is_narrower:
+                is_moved = any(earlier.role is Role.LAYOUT for earlier in passed[passed.index(producer) :])
+                if is_moved and spec.quantization and spec.quantization.axis is not None:
+                    return None
+                constant = constant.stored_as(spec)
+        return constant
+
     def has_effects(self, operator: Operator) -> bool:
         """Whether an operator must run though nothing reads its outputs."""
         return not operator.outputs
@@ -105,6 +204,10 @@ class Graph(ABC):
     def tested_values(self, name: str) -> list[int]:
         """The constants that an integer input is compared with to choose a branch."""
         return []
+
+    def is_written_like(self, other: "Graph") -> bool:
+        """Whether both come from one format, and so share their layouts and operator types."""
+        return type(self) is type(other)
 
     @property
     def label(self) -> str:
@@ -128,10 +231,11 @@ class Graph(ABC):
 
     @cached_property
     def activations(self) -> dict[str, int]:
-        """The tensors that depend on the inputs' values, each with its place in execution order."""
+        """The tensors that depend on the inputs' values or on chance, each with its place in execution order."""
         places = {spec.name: place for place, spec in enumerate(self.inputs) if spec.required}
         for operator in self.operators:
-            if operator.role is not Role.SHAPE and any(name in places for name in operator.inputs):
+            is_fed = operator.role is not Role.SHAPE and any(name in places for name in operator.inputs)
+            if is_fed or operator.role is Role.RANDOM:
                 for name in operator.outputs:
                     places.setdefault(name, len(places))
         return places
@@ -140,6 +244,11 @@ class Graph(ABC):
     def inner_tensors(self) -> tuple[str, ...]:
         """The activations worth observing, in execution order."""
         return tuple(name for name in self.activations if name in self.producers and self.is_observable(name))
+
+    @property
+    def observable(self) -> list[str]:
+        """The inner tensors and the outputs."""
+        return list(dict.fromkeys([*self.inner_tensors, *self.source.outputs]))
 
     def upstream(
         self, names: Iterable[str], boundary: Collection[str] = (), follow: Callable[[str], bool] | None = None

@@ -7,6 +7,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
+def decibels(signal: float, error: float) -> float:
+    """Of two energies. Infinite without error, whatever the signal."""
+    if not error:
+        return math.inf
+    return 10 * (math.log10(signal) - math.log10(error)) if signal > 0 and error < math.inf else -math.inf
+
+
 class Energies(NamedTuple):
     """Sums over the finite pairs. Each is its field times 2^exponent, since squares outgrow float64."""
 
@@ -82,9 +89,7 @@ class Comparison:
         signal, error = self.energies[:2]
         if not self.max_abs_error:
             return math.inf
-        if not signal:
-            return -math.inf
-        return 10 * (math.log10(signal) - math.log10(error or math.ulp(0)))
+        return decibels(signal, error or math.ulp(0))
 
     @property
     def cosine(self) -> float:

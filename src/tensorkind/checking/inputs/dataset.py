@@ -7,21 +7,22 @@ from typing import Protocol
 
 import numpy as np
 
-from tensorkind.checking.encoding import Array
-from tensorkind.checking.inputs.recipes import Recipe, choose_recipe
-from tensorkind.checking.inputs.shapes import MAX_GENERATED_ELEMENTS, InputPair, Sizes, candidate_shape, resolve
+from tensorkind.checking.inputs.recipes import Mood, Recipe, choose_recipe
+from tensorkind.checking.inputs.shapes import MAX_GENERATED_ELEMENTS, InputSpecs, Sizes, candidate_shape, resolve
 from tensorkind.checking.inputs.supplied import Given, Slot, gather, reference_shape
-from tensorkind.checking.links import End, Link, Shape
+from tensorkind.checking.pairing.layouts import Shape
+from tensorkind.checking.pairing.pairs import End, Pair
 from tensorkind.checking.results import InputSummary
 from tensorkind.checking.settings import Feeding
-from tensorkind.checking.sides import CANDIDATE, REFERENCE, Sample
+from tensorkind.checking.sides.protocol import CANDIDATE, REFERENCE, Sample
 from tensorkind.dtypes import dtype, format_shape
 from tensorkind.errors import InputError, suggest
 from tensorkind.models.graph import Graph, Role
+from tensorkind.numerics.arrays import Array
 
 USUAL_SAMPLES = 4
 # A model with few inputs needs more samples to show as much.
-_MOST_DEFAULT_SAMPLES, _ENOUGH_VALUES = 32, 256
+MOST_DEFAULT_SAMPLES, _ENOUGH_VALUES = 32, 256
 
 
 class Supplier(Protocol):
@@ -40,27 +41,28 @@ class Supplier(Protocol):
 class Feed:
     """One input of both models."""
 
-    pair: InputPair
-    link: Link
+    specs: InputSpecs
+    pair: Pair
     shape: Shape  # on the reference's side
     recipe: Recipe | None = None
     supplier: Supplier | None = None
+    has_given_range: bool = False
 
-    def link_for(self, shape: Shape) -> Link:
+    def pair_for(self, shape: Shape) -> Pair:
         """Supplied samples need not all have one shape."""
         if shape == self.shape:
-            return self.link
-        return Link.between(*self.link.ends, self.link.axes, (shape, candidate_shape(self.pair, shape)))
+            return self.pair
+        return Pair.between(*self.pair.ends, self.pair.axes, (shape, candidate_shape(self.specs, shape)))
 
     def values(self, seed: int, place: int, indices: range) -> Iterator[tuple[Array, Array]]:
         """Each sample's stored values for the reference and for the candidate."""
         if self.recipe:
             randoms = ((np.random.default_rng((seed, index, place)), index) for index in indices)
             drawn = np.stack([self.recipe.draw(random, self.shape, index) for random, index in randoms])
-            link = self.link.stacked(len(drawn))
-            # Both sides get values that both can hold, so that the inputs add no error.
-            stored = link.shared(np.asarray(link.reference.encoding.store(drawn), order="C"))
-            stacks = [(stored, link.to_candidate(stored))]
+            pair = self.pair.stacked(len(drawn))
+            # Rounding them further is the candidate's own first step.
+            stored = np.asarray(pair.reference.encoding.store(drawn), order="C")
+            stacks = [(stored, pair.to_candidate(stored))]
         else:
             assert self.supplier
             wanted = [indices] if len(self.supplier) > 1 else [range(1)] * len(indices)
@@ -68,11 +70,11 @@ class Feed:
         return ((ours[row, ...], theirs[row, ...]) for ours, theirs in stacks for row in range(len(ours)))
 
     def _converted(self, given: Given) -> tuple[Array, Array]:
-        link = self.link_for(reference_shape(given, self.pair)).stacked(len(given.values))
+        pair = self.pair_for(reference_shape(given, self.specs)).stacked(len(given.values))
         values, encoding = np.asarray(given.values, order="C"), given.encoding and given.encoding.stacked()
-        laid_out = (values, link.lay_out(values)) if given.position == REFERENCE else (link.lay_back(values), values)
+        laid_out = (values, pair.lay_out(values)) if given.position == REFERENCE else (pair.lay_back(values), values)
         stored = []
-        for end, array in zip(link.ends, laid_out, strict=True):
+        for end, array in zip(pair.ends, laid_out, strict=True):
             real = encoding.real(array) if encoding and encoding != end.encoding else array
             stored.append(array if encoding == end.encoding else end.encoding.store(real))
             may_change = end.encoding.is_exact and encoding != end.encoding and not given.how
@@ -87,9 +89,9 @@ class Feed:
             stored_as = dtype(first.values.dtype)
             converted = f"converted from {stored_as}" if first.encoding is None and not first.how else ""
             values = "; ".join(filter(None, (f"from {self.supplier.label}", first.how, converted)))
-        names = [None if self.pair.only == 1 - position else name for position, name in enumerate(self.link.names)]
+        names = [None if self.specs.only == 1 - position else name for position, name in enumerate(self.pair.names)]
         return InputSummary(
-            names[0], names[1], self.pair.reference.dtype.name, self.shape, values, self.link.describe()
+            names[0], names[1], self.specs.reference.dtype.name, self.shape, values, self.pair.describe()
         )
 
 
@@ -98,6 +100,19 @@ class Dataset:
     feeds: tuple[Feed, ...]
     count: int
     seed: int
+    is_recorded_noise: bool = False  # read from a recording that was made on generated inputs
+
+    @property
+    def is_invented(self) -> bool:
+        """Real data may come with a generated mask or state, but a supplied setting makes no noise real."""
+        is_supplied = [bool(feed.supplier) for feed in self.feeds if math.prod(feed.shape) > 1 or len(self.feeds) == 1]
+        is_uncalibrated = any(feed.recipe and feed.pair.coarser.step for feed in self.feeds)
+        return self.is_recorded_noise or (self.is_generated and (is_uncalibrated or not any(is_supplied)))
+
+    @property
+    def supplied_count(self) -> int:
+        """With any that `count` leaves out."""
+        return max((len(feed.supplier) for feed in self.feeds if feed.supplier), default=0)
 
     @property
     def is_generated(self) -> bool:
@@ -110,7 +125,7 @@ class Dataset:
 
     @property
     def usual_count(self) -> int:
-        return min(max(USUAL_SAMPLES, _ENOUGH_VALUES // max(self.elements, 1)), _MOST_DEFAULT_SAMPLES)
+        return min(max(USUAL_SAMPLES, _ENOUGH_VALUES // max(self.elements, 1)), MOST_DEFAULT_SAMPLES)
 
     def name(self, index: int) -> str:
         named = (feed.supplier for feed in self.feeds if feed.supplier and len(feed.supplier) >= self.count)
@@ -120,29 +135,29 @@ class Dataset:
     def samples(self, indices: range) -> list[Sample]:
         samples = [Sample(index, self.count, self.name(index), ({}, {})) for index in indices]
         for place, feed in enumerate(self.feeds):
-            positions = (REFERENCE, CANDIDATE) if feed.pair.only is None else (feed.pair.only,)
+            positions = (REFERENCE, CANDIDATE) if feed.specs.only is None else (feed.specs.only,)
             for sample, values in zip(samples, feed.values(self.seed, place, indices), strict=True):
                 for position in positions:
-                    sample.feeds[position][feed.link.names[position]] = values[position]
+                    sample.feeds[position][feed.pair.names[position]] = values[position]
         return samples
 
     def sample(self, index: int) -> Sample:
         return self.samples(range(index, index + 1))[0]
 
 
-def slots_for(graphs: tuple[Graph, Graph], pairs: Sequence[InputPair], feeding: Feeding) -> list[Slot]:
+def slots_for(graphs: tuple[Graph, Graph], described: Sequence[InputSpecs], feeding: Feeding) -> list[Slot]:
     slots = []
-    for pair in pairs:
-        owners = graphs if pair.only is None else (graphs[pair.only],) * 2
-        described = list(zip(owners, (pair.reference, pair.candidate), strict=True))
-        ours, theirs = (End.of(graph, spec.name) for graph, spec in described)
-        link = Link.between(ours, theirs, pair.axes)
-        _refuse_unusable(link, pair, owners)
-        spellings = [name for graph, spec in described for name in (graph.public_names.get(spec.name), spec.name)]
+    for specs in described:
+        owners = graphs if specs.only is None else (graphs[specs.only],) * 2
+        owned = list(zip(owners, (specs.reference, specs.candidate), strict=True))
+        ours, theirs = (End.of(graph, spec.name) for graph, spec in owned)
+        pair = Pair.between(ours, theirs, specs.axes)
+        _refuse_unusable(pair, specs, owners)
+        spellings = [name for graph, spec in owned for name in (graph.public_names.get(spec.name), spec.name)]
         names = tuple(dict.fromkeys(name for name in spellings if name is not None))
         # A range without a name is not meant for token ids and masks.
-        general = feeding.ranges.get(None) if not link.coarser.is_exact or len(pairs) == 1 else None
-        slots.append(Slot(pair, link, names, next((feeding.ranges[n] for n in names if n in feeding.ranges), general)))
+        general = feeding.ranges.get(None) if not pair.coarser.is_exact or len(described) == 1 else None
+        slots.append(Slot(specs, pair, names, next((feeding.ranges[n] for n in names if n in feeding.ranges), general)))
     known = [name for slot in slots for name in slot.names]
     for name in feeding.ranges:
         if name is not None and name not in known:
@@ -154,12 +169,12 @@ def slots_for(graphs: tuple[Graph, Graph], pairs: Sequence[InputPair], feeding: 
     return slots
 
 
-def _refuse_unusable(link: Link, pair: InputPair, graphs: Sequence[Graph]) -> None:
-    if pair.reference.container:
+def _refuse_unusable(pair: Pair, specs: InputSpecs, graphs: Sequence[Graph]) -> None:
+    if specs.reference.container:
         raise InputError(
-            f"{graphs[0].label}: input {link.names[0]!r} is a {pair.reference}; only `tensorkind.open` can feed one."
+            f"{graphs[0].label}: input {pair.names[0]!r} is a {specs.reference}; only `tensorkind.open` can feed one."
         )
-    for end, other, graph in zip(link.ends, link.ends[::-1], graphs, strict=True):
+    for end, other, graph in zip(pair.ends, pair.ends[::-1], graphs, strict=True):
         if end.encoding.is_exact and not other.encoding.is_exact and end.encoding.dtype.bits <= 16:
             operands = (graph.specs.get(op.inputs[0]) for op in graph.operators if op.role is Role.DOT and op.inputs)
             is_integer = any(spec and spec.dtype.is_integer for spec in operands)
@@ -172,7 +187,7 @@ def _refuse_unusable(link: Link, pair: InputPair, graphs: Sequence[Graph]) -> No
 
 def suppliers_for(slots: Sequence[Slot], feeding: Feeding, *, splits_batches: bool) -> Mapping[int, Supplier]:
     """A batch counts as separate samples only if every input can do with a batch of one."""
-    leading = [slot.pair.reference.shape[0] for slot in slots if slot.pair.reference.shape]
+    leading = [slot.specs.reference.shape[0] for slot in slots if slot.specs.reference.shape]
     can_split = all(dim == 1 or not isinstance(dim, int) for dim in leading)
     is_pinned = any(name == "batch" or name in leading for name in feeding.dims)
     return gather(feeding.data, slots, splits_batches=splits_batches and can_split and not is_pinned)
@@ -185,40 +200,42 @@ def build_dataset(
     feeding: Feeding,
     sizes: Sizes,
     *,
-    positive: bool,
+    mood: Mood,
 ) -> Dataset:
     for supplier in suppliers.values():
         if not len(supplier):
             raise InputError(f"{supplier.label} holds no samples, so nothing would be compared.")
-    pairs = [slot.pair for slot in slots]
-    given = {place: reference_shape(supplier.read(range(1))[0], pairs[place]) for place, supplier in suppliers.items()}
-    shapes, kinds = resolve(pairs, given, feeding.dims, sizes)
-    both_shapes = [(shape, candidate_shape(pair, shape)) for pair, shape in zip(pairs, shapes, strict=True)]
+    described = [slot.specs for slot in slots]
+    given = {
+        place: reference_shape(supplier.read(range(1))[0], described[place]) for place, supplier in suppliers.items()
+    }
+    shapes, kinds = resolve(described, given, feeding.dims, sizes)
+    both_shapes = [(shape, candidate_shape(specs, shape)) for specs, shape in zip(described, shapes, strict=True)]
     by_name = [
-        {slot.link.names[side]: both[side] for slot, both in zip(slots, both_shapes, strict=True)} for side in (0, 1)
+        {slot.pair.names[side]: both[side] for slot, both in zip(slots, both_shapes, strict=True)} for side in (0, 1)
     ]
     feeds = []
     for place, slot in enumerate(slots):
-        link = Link.between(*slot.link.ends, slot.pair.axes, both_shapes[place])
+        pair = Pair.between(*slot.pair.ends, slot.specs.axes, both_shapes[place])
         if place in suppliers:
-            feeds.append(Feed(slot.pair, link, shapes[place], supplier=suppliers[place]))
+            feeds.append(Feed(slot.specs, pair, shapes[place], supplier=suppliers[place]))
             continue
         if math.prod(size or 1 for size in shapes[place]) > MAX_GENERATED_ELEMENTS or len(shapes[place]) > 32:
             raise InputError(
                 f"{graphs[0].label}: input {slot.names[0]!r} would be {format_shape(shapes[place])}, "
                 f"past the limit of {MAX_GENERATED_ELEMENTS} generated values in 32 dimensions."
             )
-        models = list(zip(graphs, link.names, by_name, strict=True))
+        models = list(zip(graphs, pair.names, by_name, strict=True))
         recipe = choose_recipe(
-            slot.pair,
-            link,
+            slot.specs,
+            pair,
             shapes[place],
             models,
             past=kinds["past"],
             requested=slot.requested_range,
-            positive=positive,
+            mood=mood,
         )
-        feeds.append(Feed(slot.pair, link, shapes[place], recipe))
+        feeds.append(Feed(slot.specs, pair, shapes[place], recipe, has_given_range=bool(slot.requested_range)))
 
     dataset = Dataset(tuple(feeds), 1, feeding.seed)
     counts = {len(supplier): supplier.label for supplier in suppliers.values() if len(supplier) > 1}

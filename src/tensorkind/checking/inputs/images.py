@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkind.checking.encoding import Array
-from tensorkind.checking.inputs.shapes import InputPair
-from tensorkind.checking.links import Link, Shape
+from tensorkind.checking.inputs.shapes import InputSpecs
+from tensorkind.checking.pairing.layouts import Shape
+from tensorkind.checking.pairing.pairs import Pair
 from tensorkind.checking.settings import Range
 from tensorkind.dtypes import Dim, ImageInfo
 from tensorkind.errors import InputError
+from tensorkind.numerics.arrays import Array
 
 _CHANNEL_COUNTS = {1: "L", 3: "RGB", 4: "RGBA"}
 _SMALLEST_SIDE = 16
@@ -33,8 +34,8 @@ class ImageLayout:
         return np.ascontiguousarray(scaled.transpose(0, 3, 1, 2) if self.channels_first else scaled)
 
 
-def _image_info(pair: InputPair) -> ImageInfo:
-    return pair.reference.image or pair.candidate.image or ImageInfo()
+def _image_info(specs: InputSpecs) -> ImageInfo:
+    return specs.reference.image or specs.candidate.image or ImageInfo()
 
 
 def _layout(dims: tuple[Dim, ...]) -> ImageLayout | None:
@@ -46,10 +47,10 @@ def _layout(dims: tuple[Dim, ...]) -> ImageLayout | None:
     return ImageLayout(channels_first=True) if first in _CHANNEL_COUNTS or not isinstance(first, int) else None
 
 
-def image_layout(pair: InputPair, shape: Shape) -> ImageLayout | None:
+def image_layout(specs: InputSpecs, shape: Shape) -> ImageLayout | None:
     """For an input that is marked as an image, or is shaped like one."""
     layout = _layout(shape)
-    if layout is None or pair.reference.image or pair.candidate.image:
+    if layout is None or specs.reference.image or specs.candidate.image:
         return layout
     _, height, width, channels = layout.as_nhwc(shape)
     is_large = min(height, width) >= _SMALLEST_SIDE
@@ -57,10 +58,10 @@ def image_layout(pair: InputPair, shape: Shape) -> ImageLayout | None:
     return layout if is_large and (channels > 1 or (len(shape) == 4 and 0.5 < height / width < 2)) else None
 
 
-def pixel_levels(pair: InputPair, link: Link, full: int = 255) -> Levels | None:
+def pixel_levels(specs: InputSpecs, pair: Pair, full: int = 255) -> Levels | None:
     """`full` is white in the picture, which an integer input keeps if it is wide enough."""
-    info, (low, high) = _image_info(pair), link.limits
-    if exact := [end.encoding.dtype for end in (link.reference, link.candidate) if end.encoding.is_exact]:
+    info, (low, high) = _image_info(specs), pair.limits
+    if exact := [end.encoding.dtype for end in (pair.reference, pair.candidate) if end.encoding.is_exact]:
         darkest = float(exact[0].min if exact[0].bits == 8 else 0)
         return (darkest,), (darkest + (full if full <= exact[0].max else 255),), ""
     if info.black and info.white:
@@ -85,24 +86,24 @@ def _resampled(pixels: Array, size: tuple[int, int], channels: int) -> Array:
     return np.dstack([np.asarray(Image.fromarray(each).resize(size, Image.Resampling.BILINEAR)) for each in planes])
 
 
-def fit_picture(pixels: Array, pair: InputPair, link: Link, requested: Range | None, file: str) -> tuple[Array, str]:
+def fit_picture(pixels: Array, specs: InputSpecs, pair: Pair, requested: Range | None, file: str) -> tuple[Array, str]:
     """Real values in the reference's layout, and how they were made."""
-    dims = tuple(next((dim for dim in both if isinstance(dim, int)), None) for both in pair.dims() or ())
+    dims = tuple(next((dim for dim in both if isinstance(dim, int)), None) for both in specs.dims() or ())
     is_plane = len(dims) == 2 and min(dim or 0 for dim in dims) > 1
     padded = (1, *dims) if is_plane else dims
     layout = _layout(padded)
     if layout is None:
         raise InputError(
-            f"{file} is an image, but input {pair.reference.name!r} is {pair.reference}, which is not one."
+            f"{file} is an image, but input {specs.reference.name!r} is {specs.reference}, which is not one."
         )
     batch, height, width, channels = layout.as_nhwc(tuple(dim or 0 for dim in padded))
-    order = _image_info(pair).channels or ("gray" if channels == 1 else "rgb")
+    order = _image_info(specs).channels or ("gray" if channels == 1 else "rgb")
     size = (width or pixels.shape[1], height or pixels.shape[0])
     steps = [] if size == pixels.shape[1::-1] else [f"resized to {size[0]}x{size[1]} (bilinear)"]
     values, full = _resampled(pixels, size, channels or 3)[np.newaxis], int(np.iinfo(pixels.dtype).max)
     if order == "bgr":
         values = values[..., [2, 1, 0, 3][: values.shape[-1]]]
-    chosen: Levels | None = ((requested[0],), (requested[1],), "") if requested else pixel_levels(pair, link, full)
+    chosen: Levels | None = ((requested[0],), (requested[1],), "") if requested else pixel_levels(specs, pair, full)
     black, white, reason = chosen or ((0.0,), (1.0,), " (--range changes that)")
     placed = layout.place(values.repeat(batch or 1, 0), black, white, full)
     steps += [order.upper(), "NCHW" if layout.channels_first else "NHWC"]

@@ -4,23 +4,33 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Protocol
 
 import numpy as np
 
-from tensorkind.checking.encoding import Array
-from tensorkind.checking.inputs.images import ImageLayout, image_layout, pixel_levels
-from tensorkind.checking.inputs.shapes import InputPair
-from tensorkind.checking.links import Link, Shape
+from tensorkind.checking.inputs.images import ImageLayout, Levels, image_layout, pixel_levels
+from tensorkind.checking.inputs.shapes import InputSpecs
+from tensorkind.checking.pairing.layouts import Shape
+from tensorkind.checking.pairing.pairs import Pair
 from tensorkind.checking.settings import Range
 from tensorkind.dtypes import Kind
 from tensorkind.errors import InputError
 from tensorkind.models.graph import Graph, Role
+from tensorkind.numerics.arrays import Array
 
 # Inner ranges are calibrated on real data, which noise overshoots. Successive samples use these shares of the range.
 _STRENGTHS = (0.5, 1.0, 0.25, 0.125)
 _WORDS = ("tensor", "Kind", "", "two words", "naïve", "数値", "42", "the quick brown fox", "a", "Zebra")
 _DEEPEST_INDEX_PATH = 200
+
+
+class Mood(Enum):
+    """For floats that nothing gives a range. The later ones are tried if outputs are NaN or constant."""
+
+    USUAL = auto()
+    POSITIVE = auto()  # a logarithm or a root of noise is NaN
+    LOUD = auto()  # as for pixels in 0 to 255
 
 
 class Recipe(Protocol):
@@ -151,23 +161,31 @@ class OneOf:
         return self.description
 
 
+_PIXELS: dict[Mood, Levels] = {
+    Mood.USUAL: ((-1.0,), (1.0,), ""),
+    Mood.POSITIVE: ((0.0,), (1.0,), ""),
+    Mood.LOUD: ((0.0,), (255.0,), ""),
+}
+_NOISE: dict[Mood, Recipe] = {Mood.USUAL: Normal(), Mood.POSITIVE: Uniform(0.05, 1), Mood.LOUD: Uniform(-100, 100)}
+
+
 def choose_recipe(
-    pair: InputPair,
-    link: Link,
+    specs: InputSpecs,
+    pair: Pair,
     shape: Shape,
     graphs: Sequence[tuple[Graph, str, Mapping[str, Shape]]],
     *,
     past: int,
     requested: Range | None,
-    positive: bool,
+    mood: Mood,
 ) -> Recipe:
-    """`graphs` holds each model with its name for the input and its inputs' shapes. `positive` keeps noise above 0."""
-    spec, name = pair.reference, pair.reference.name
+    """`graphs` holds each model with its name for the input and its inputs' shapes."""
+    spec, name = specs.reference, specs.reference.name
     if spec.dtype.kind is Kind.STRING:
         return OneOf(_WORDS, "assorted words")
-    words = f"{name} {pair.candidate.name}".lower()
-    exact = [end.encoding.dtype for end in (link.reference, link.candidate) if end.encoding.is_exact]
-    layout = image_layout(pair, shape)
+    words = f"{name} {specs.candidate.name}".lower()
+    exact = [end.encoding.dtype for end in (pair.reference, pair.candidate) if end.encoding.is_exact]
+    layout = image_layout(specs, shape)
     if requested:
         if exact and not (
             max(t.min for t in exact)
@@ -180,19 +198,19 @@ def choose_recipe(
             )
         return Uniform(*requested, integers=bool(exact))
     rows = [found for graph, known_as, shapes in graphs if (found := _table_rows(graph, known_as, shapes))]
-    if shape and "mask" in words and not link.coarser.quantization:
+    if shape and "mask" in words and not pair.coarser.quantization:
         return Mask()
     if shape and exact and re.search("position|pos_id", words):
         return Positions(past)
     if rows:
         return Indices(min(*rows, *(int(t.max) + 1 for t in exact), 2**62))
     if layout and all(t.bits == 8 and t.is_integer for t in exact):
-        black, white, reason = pixel_levels(pair, link) or ((0.0 if positive else -1.0,), (1.0,), "")
+        black, white, reason = pixel_levels(specs, pair) or _PIXELS[mood]
         return Picture(layout, black, white, reason)
-    if math.isfinite(link.limits[0]):
-        return Calibrated(*link.limits)
+    if math.isfinite(pair.limits[0]):
+        return Calibrated(*pair.limits)
     if not exact:
-        return Uniform(0.05, 1.0) if positive else Normal()
+        return _NOISE[mood]
     if any(t.kind is Kind.BOOL for t in exact):
         return OneOf((0, 1), "true and false")
     tested = [value for graph, known_as, _ in graphs for value in graph.tested_values(known_as)]

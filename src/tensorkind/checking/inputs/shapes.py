@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tensorkind.checking.links import Axes, Shape, reordered
+from tensorkind.checking.pairing.layouts import Axes, Shape, reordered
 from tensorkind.dtypes import Dim, TensorSpec, format_shape
 from tensorkind.errors import InputError, suggest
 
@@ -37,7 +37,7 @@ def attempts(batches: Sequence[int]) -> Iterator[Sizes]:
 
 
 @dataclass(frozen=True)
-class InputPair:
+class InputSpecs:
     """The descriptors of one input on both sides. An input that only one side has is that side's twice."""
 
     reference: TensorSpec
@@ -80,17 +80,17 @@ def dimension_kind(dims: Sequence[Dim], axis: int, *names: Dim) -> str:
     return "batch" if len(dims) == 3 and axis == 1 and dims[0] in (2, 4) else "length"
 
 
-def _axis_names(pair: InputPair, axis: int, declared: tuple[Dim, Dim], kind: str) -> list[str]:
+def _axis_names(specs: InputSpecs, axis: int, declared: tuple[Dim, Dim], kind: str) -> list[str]:
     """What --dim may call an axis, most specific first."""
-    position = pair.axes.index(axis) if pair.axes else axis
-    by_place = [f"{pair.reference.name}:{axis}"]
-    if pair.candidate.name != pair.reference.name:
-        by_place.append(f"{pair.candidate.name}:{position}")
+    position = specs.axes.index(axis) if specs.axes else axis
+    by_place = [f"{specs.reference.name}:{axis}"]
+    if specs.candidate.name != specs.reference.name:
+        by_place.append(f"{specs.candidate.name}:{position}")
     return [*by_place, *(dim for dim in declared if isinstance(dim, str)), kind]
 
 
 def resolve(
-    pairs: Sequence[InputPair], given: Mapping[int, Shape], requested: Mapping[str, int], sizes: Sizes
+    described: Sequence[InputSpecs], given: Mapping[int, Shape], requested: Mapping[str, int], sizes: Sizes
 ) -> tuple[list[Shape], dict[str, int]]:
     """Each input's shape on the reference's side, and the size of each kind of dimension.
 
@@ -98,17 +98,17 @@ def resolve(
     """
     axes = []
     fixed: dict[str, int] = {}
-    for position, pair in enumerate(pairs):
-        declared = pair.dims()
+    for position, specs in enumerate(described):
+        declared = specs.dims()
         if declared is None and position not in given:
-            name = pair.reference.name
+            name = specs.reference.name
             raise InputError(f"Input {name!r} declares no shape. Supply it with --input {name}=FILE.")
         merged = [next((dim for dim in both if isinstance(dim, int)), None) for both in declared or ()]
         row = []
         for axis, both in enumerate(declared or ()):
             size = given[position][axis] if position in given else merged[axis]
             is_free = not all(isinstance(dim, int) for dim in both)
-            names = _axis_names(pair, axis, both, dimension_kind(merged, axis, *both)) if is_free else []
+            names = _axis_names(specs, axis, both, dimension_kind(merged, axis, *both)) if is_free else []
             # A size that one side or a supplied file pins holds for every dimension of that name.
             fixed |= {name: size for name in names if size is not None and name not in fixed}
             row.append((size, names))
@@ -138,16 +138,16 @@ def resolve(
     return [given.get(position, tuple(size_of(*axis) for axis in row)) for position, row in enumerate(axes)], kinds
 
 
-def candidate_shape(pair: InputPair, shape: Shape) -> Shape:
+def candidate_shape(specs: InputSpecs, shape: Shape) -> Shape:
     """The candidate's shape for a reference input of this shape."""
-    moved = reordered(shape, pair.axes)
-    if pair.candidate.accepts_shape(moved):
+    moved = reordered(shape, specs.axes)
+    if specs.candidate.accepts_shape(moved):
         return moved
-    fitted = fit(pair.candidate, moved)
+    fitted = fit(specs.candidate, moved)
     if fitted is None:
         raise InputError(
-            f"Input {pair.reference.name!r} of shape {format_shape(shape)} does not fit the candidate's "
-            f"{pair.candidate.name!r}, {pair.candidate}. Set the free sizes with --dim NAME=N."
+            f"Input {specs.reference.name!r} of shape {format_shape(shape)} does not fit the candidate's "
+            f"{specs.candidate.name!r}, {specs.candidate}. Set the free sizes with --dim NAME=N."
         )
     return fitted
 

@@ -11,11 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorkind.checking.encoding import Array, Encoding
+from tensorkind.checking.encoding import Encoding
 from tensorkind.checking.inputs.folders import samples_in
 from tensorkind.checking.inputs.images import fit_picture
-from tensorkind.checking.inputs.shapes import InputPair, dimension_kind, fit
-from tensorkind.checking.links import Link, Shape, channel_moves, reordered, squeezed
+from tensorkind.checking.inputs.shapes import InputSpecs, dimension_kind, fit
+from tensorkind.checking.pairing.layouts import Shape, channel_moves, reordered, squeezed
+from tensorkind.checking.pairing.pairs import Pair
 from tensorkind.checking.settings import Data, Range
 from tensorkind.dtypes import DType, Kind, Quantization, TensorSpec, dtype, format_shape
 from tensorkind.errors import FileError, InputError, suggest
@@ -23,7 +24,7 @@ from tensorkind.files.formats.table import IMAGE, RAW, by_suffix
 from tensorkind.files.locate import locate
 from tensorkind.files.store import TensorFile, load, peek
 from tensorkind.files.text.cells import AmbiguousTextError
-from tensorkind.numerics.arrays import as_array
+from tensorkind.numerics.arrays import Array, as_array
 from tensorkind.numerics.quantize import dequantize
 from tensorkind.numerics.quantized import Quantized
 
@@ -61,8 +62,8 @@ def _load_as(path: Path, element: DType, spec: TensorSpec) -> TensorFile:
 class Slot:
     """An input that can be supplied."""
 
-    pair: InputPair
-    link: Link
+    specs: InputSpecs
+    pair: Pair
     names: tuple[str, ...]  # on either side
     requested_range: Range | None
 
@@ -100,24 +101,24 @@ class Supply:
             file = peek(self.origin)
             is_flat = file.untyped
             values, quantization = (
-                (load_flat(self.origin, slot.pair.reference), None) if is_flat else split_value(file[self.key])
+                (load_flat(self.origin, slot.specs.reference), None) if is_flat else split_value(file[self.key])
             )
             if file.format is IMAGE and values.dtype.kind == "u":  # a TIFF of floats has no black and white
-                values, how = fit_picture(values, slot.pair, slot.link, slot.requested_range, self.label)
+                values, how = fit_picture(values, slot.specs, slot.pair, slot.requested_range, self.label)
                 return Given(values[np.newaxis], None, 0, how)
         else:
             values = self.origin
-        arranged = _arrange(values, slot.pair, is_flat=is_flat, splits_batches=self.splits_batches)
+        arranged = _arrange(values, slot.specs, is_flat=is_flat, splits_batches=self.splits_batches)
         if arranged is None:
             raise InputError(
                 f"{self.label} holds {format_shape(values.shape)}, which does not fit input {slot.names[0]!r}, "
-                f"{slot.pair.reference}, with or without a leading axis of samples."
+                f"{slot.specs.reference}, with or without a leading axis of samples."
             )
         element = dtype(values.dtype)
-        if (element.kind is Kind.STRING) != (slot.pair.reference.dtype.kind is Kind.STRING):
-            raise InputError(f"{self.label} holds {element}, but input {slot.names[0]!r} is {slot.pair.reference}.")
+        if (element.kind is Kind.STRING) != (slot.specs.reference.dtype.kind is Kind.STRING):
+            raise InputError(f"{self.label} holds {element}, but input {slot.names[0]!r} is {slot.specs.reference}.")
         # Integers of a quantised input's own type are its stored values.
-        own = next((end.encoding for end in slot.link.ends if end.encoding.dtype == element), None)
+        own = next((end.encoding for end in slot.pair.ends if end.encoding.dtype == element), None)
         return replace(arranged, encoding=Encoding(element, quantization) if quantization else own)
 
     def __len__(self) -> int:
@@ -155,9 +156,9 @@ class FolderSupply:
         return self.paths[index].name
 
 
-def _arrange(values: Array, pair: InputPair, *, is_flat: bool, splits_batches: bool) -> Given | None:
+def _arrange(values: Array, specs: InputSpecs, *, is_flat: bool, splits_batches: bool) -> Given | None:
     """Finds the side whose input the values are shaped for, and their axis of samples."""
-    sides = list(enumerate((pair.reference, pair.candidate)))
+    sides = list(enumerate((specs.reference, specs.candidate)))
     if not is_flat:
         for position, spec in sides:
             has_batch = spec.shape and len(spec.shape) > 1 and dimension_kind(spec.shape, 0, spec.shape[0]) == "batch"
@@ -168,10 +169,10 @@ def _arrange(values: Array, pair: InputPair, *, is_flat: bool, splits_batches: b
                 return Given(values[:, np.newaxis], None, position)
             if values.ndim and spec.accepts_shape(values.shape[1:]):
                 return Given(values, None, position)
-    spec = pair.reference
-    if pair.candidate.static_shape is not None and spec.static_shape is None:
+    spec = specs.reference
+    if specs.candidate.static_shape is not None and spec.static_shape is None:
         spec = replace(
-            spec, shape=tuple(next((d for d in both if isinstance(d, int)), None) for both in pair.dims() or ())
+            spec, shape=tuple(next((d for d in both if isinstance(d, int)), None) for both in specs.dims() or ())
         )
     one: Shape = tuple(dim if isinstance(dim, int) else 1 for dim in spec.shape or ())
     if is_flat or values.ndim <= 1:
@@ -270,7 +271,7 @@ def _assign(
     matches = [(place, key) for place, slot in rest.items() for key in unused if fits(slot, key)]
     is_unambiguous = len(matches) == len(dict(matches)) == len({key for _, key in matches})
     if not is_unambiguous or not (assigned or matches):
-        inputs = ", ".join(f"{slot.names[0]!r} {slot.pair.reference}" for slot in rest.values())
+        inputs = ", ".join(f"{slot.names[0]!r} {slot.specs.reference}" for slot in rest.values())
         raise InputError(
             f"Cannot tell which tensor of {label} ({', '.join(map(repr, unused[:8]))}) feeds which input ({inputs}). "
             "Name the tensors after the inputs, or pass --input NAME=FILE."
@@ -278,10 +279,10 @@ def _assign(
     return assigned | dict(matches)
 
 
-def reference_shape(given: Given, pair: InputPair) -> Shape:
+def reference_shape(given: Given, specs: InputSpecs) -> Shape:
     shape = given.values.shape[1:]
     if given.position == 0:
         return shape
-    if pair.reference.shape is None or len(pair.reference.shape) == len(shape):
-        return shape if pair.axes is None else tuple(shape[place] for place in np.argsort(pair.axes))
-    return fit(pair.reference, shape) or shape
+    if specs.reference.shape is None or len(specs.reference.shape) == len(shape):
+        return shape if specs.axes is None else tuple(shape[place] for place in np.argsort(specs.axes))
+    return fit(specs.reference, shape) or shape

@@ -1,7 +1,8 @@
 """ONNX behind the neutral graph view."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any, Literal
@@ -12,17 +13,28 @@ from numpy.typing import NDArray
 from tensorkind.dtypes import ECOSYSTEMS, SCALARS, DType, ImageInfo, Quantization, TensorSpec, dtype
 from tensorkind.errors import DTypeError, FileError
 from tensorkind.files.formats.onnx_proto import make_tensor, schema, tensor_dtype
-from tensorkind.models.graph import Graph, Operator, Role, Source
+from tensorkind.models.constants import Constant
+from tensorkind.models.graph import TRANSPARENT, Graph, Operator, Role, Source
 from tensorkind.models.onnx import operators as catalog
+from tensorkind.models.onnx.constants import SPECIAL
 from tensorkind.models.onnx.parser import (
     OnnxModel,
     attribute_tensor,
+    float_attribute,
     int_attribute,
     read_onnx_model,
     subgraphs_of,
     tensors_of,
 )
-from tensorkind.models.onnx.quantization import Scaled, scaled_by_name, scaled_inputs, scaled_output
+from tensorkind.models.onnx.quantization import (
+    Scaled,
+    parameters_of,
+    rescalings,
+    scaled_by_name,
+    scaled_inputs,
+    scaled_later,
+    scaled_output,
+)
 
 _TYPE_CODES = {entry.code for entry in ECOSYSTEMS["onnx"].entries.values()}
 _CHANNELS: dict[str, Literal["gray", "rgb", "bgr"]] = {"gray8": "gray", "rgb8": "rgb", "bgr8": "bgr"}
@@ -38,9 +50,63 @@ class OnnxGraph(Graph):
     model: OnnxModel
     nodes: Sequence[schema.NodeProto]  # one for each operator
     stored: Mapping[str, schema.TensorProto]
+    replaced: Mapping[Hashable, NDArray[Any]] = field(default_factory=dict)
 
     def constant(self, name: str) -> NDArray[Any]:
         return self.model.values(self.stored[name])
+
+    def constants_of(self, operator: Operator) -> list[Constant]:
+        node = self.nodes[operator.index]
+        # What only its bodies read is theirs.
+        plain = super().constants_of(replace(operator, inputs=tuple(filter(None, node.input))))
+        return SPECIAL[operator.type](self, node, plain) if operator.type in SPECIAL else plain
+
+    def bodies(self, operator: Operator) -> Sequence[Graph]:
+        found: list[Graph] = []
+        for body in subgraphs_of(self.nodes[operator.index]):
+            fixed = [name for node in body.node for name in _reads(node) if name not in self.activations]
+            outer, _ = self.upstream(fixed, follow=lambda name: name not in self.activations)
+            nodes = [self.nodes[each.index] for each in outer if each.role in TRANSPARENT]
+            nodes += _in_execution_order(list(body.node), self.label)
+            stored = {name: self.stored[name] for node in nodes for name in _reads(node) if name in self.stored}
+            stored, specs = _tensors(self.model, body, nodes, stored, {})
+            operators = _operators(nodes, stored, self.model)
+            inner = replace(self, operators=operators, specs=specs, constants=stored.keys(), nodes=nodes, stored=stored)
+            found += [inner, *(deeper for each in operators for deeper in inner.bodies(each))]
+        return found
+
+    def inlined(self) -> Graph:
+        if not self.model.proto.functions:
+            return self
+        from onnx import inliner, load_from_string
+
+        try:
+            flat = inliner.inline_local_functions(load_from_string(self.model.proto.SerializeToString()))
+        except (RuntimeError, ValueError) as error:
+            raise FileError(f"{self.label}: its functions cannot be expanded: {error}") from None
+        proto = schema.ModelProto.FromString(flat.SerializeToString())
+        return graph_of(replace(self.model, proto=proto), self.source.content)
+
+    def slot(self, name: str) -> Hashable:
+        writer = self.producers.get(name)
+        return None if writer and not self.nodes[writer.index].attribute[0].HasField("t") else name
+
+    def with_constants(self, values: Mapping[Hashable, NDArray[Any]]) -> Graph:
+        return replace(self, replaced=values)
+
+    def _replace_constants(self, graph: schema.GraphProto) -> None:
+        from tensorkind.numerics.cast import cast
+
+        held = [(tensor.name, tensor) for tensor in graph.initializer]
+        for node in graph.node:
+            if node.op_type == "Constant" and node.attribute[0].HasField("t"):
+                held.append((node.output[0], node.attribute[0].t))
+            for body in subgraphs_of(node):
+                self._replace_constants(body)
+        for name, tensor in held:
+            if name in self.replaced:
+                values = cast(self.replaced[name], tensor_dtype(tensor, self.label), overflow="saturate")
+                tensor.CopyFrom(make_tensor(values.reshape(tuple(tensor.dims)), tensor.name))
 
     def is_observable(self, name: str) -> bool:
         if name in self.source.outputs:
@@ -113,6 +179,8 @@ class OnnxGraph(Graph):
         read -= {spec.name for spec in inputs if spec.required}
         graph.initializer.extend(tensor for tensor in original.graph.initializer if tensor.name in read)
         graph.sparse_initializer.extend(t for t in original.graph.sparse_initializer if t.values.name in read)
+        if self.replaced:
+            self._replace_constants(graph)
         if standalone:
             for tensor in tensors_of(variant):
                 if tensor.data_location:
@@ -126,17 +194,29 @@ def read(content: Path | bytes, label: str, signature: str | None) -> OnnxGraph:
     return graph_of(read_onnx_model(content, label), content)
 
 
+def _tensors(
+    model: OnnxModel,
+    graph: schema.GraphProto,
+    nodes: Sequence[schema.NodeProto],
+    outer: Mapping[str, schema.TensorProto],
+    metadata: Mapping[str, str],
+) -> tuple[dict[str, schema.TensorProto], dict[str, TensorSpec]]:
+    """The constants that a graph can read, and all that is declared about its tensors."""
+    stored = {**outer, **{tensor.name: tensor for tensor in graph.initializer}}
+    stored |= {node.output[0]: tensor for node in nodes if (tensor := _constant_of(node)) is not None}
+    specs = {name: TensorSpec(tensor_dtype(each, model.label), tuple(each.dims), name) for name, each in stored.items()}
+    for info in (*graph.value_info, *graph.output, *graph.input):
+        if spec := _spec(info, metadata, model.label):
+            specs[info.name] = spec
+    _add_quantization(specs, nodes, stored, model)
+    return stored, specs
+
+
 def graph_of(model: OnnxModel, content: Path | bytes) -> OnnxGraph:
     proto, label = model.proto, model.label
     nodes = _in_execution_order(list(proto.graph.node), label)
-    stored = {tensor.name: tensor for tensor in proto.graph.initializer}
-    stored |= {node.output[0]: tensor for node in nodes if (tensor := _constant_of(node)) is not None}
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
-    specs = {name: TensorSpec(tensor_dtype(tensor, label), tuple(tensor.dims), name) for name, tensor in stored.items()}
-    for info in (*proto.graph.value_info, *proto.graph.output, *proto.graph.input):
-        if spec := _spec(info, metadata, label):
-            specs[info.name] = spec
-    _add_quantization(specs, nodes, stored, model)
+    stored, specs = _tensors(model, proto.graph, nodes, {}, metadata)
 
     def described(info: schema.ValueInfoProto) -> TensorSpec:
         # An output may leave its type to the runtime.
@@ -161,7 +241,7 @@ def graph_of(model: OnnxModel, content: Path | bytes) -> OnnxGraph:
     return OnnxGraph(
         source=Source(label, "onnx", content, tuple(inputs), names, binding=tuple(spec.name for spec in inputs)),
         outputs=outputs,
-        operators=tuple(_operator(index, node) for index, node in enumerate(nodes)),
+        operators=_operators(nodes, stored, model),
         specs=specs,
         constants=stored.keys(),
         facts=facts,
@@ -211,8 +291,41 @@ def _in_execution_order(nodes: list[schema.NodeProto], label: str) -> list[schem
         raise FileError(f"{label}: the ONNX model is damaged: its operators form a cycle.") from None
 
 
+def _operators(
+    nodes: Sequence[schema.NodeProto], stored: Mapping[str, schema.TensorProto], model: OnnxModel
+) -> tuple[Operator, ...]:
+    operators = [_operator(index, node) for index, node in enumerate(nodes)]
+    places = {name: operator.index for operator in operators for name in operator.outputs}
+    for _, scales, result in rescalings(nodes):  # together they dequantise
+        for operator in (operators[places[node.output[0]]] for node in (scales, result)):
+            values_first = sorted(operator.inputs, key=lambda name: name in stored or name in scales.output)
+            operators[operator.index] = replace(operator, role=Role.CONVERT, inputs=tuple(values_first))
+    for index, node in enumerate(nodes):
+        training = node.input[2] if node.op_type == "Dropout" and len(node.input) > 2 else ""
+        if training in stored and all(model.values(stored[name]).any() for name in node.input[1:] if name in stored):
+            operators[index] = replace(operators[index], role=Role.RANDOM)
+        if node.op_type in ("Relu", "Clip"):
+            operators[index] = replace(operators[index], bounds=_bounds(node, stored, model))
+    return tuple(operators)
+
+
+def _bounds(
+    node: schema.NodeProto, stored: Mapping[str, schema.TensorProto], model: OnnxModel
+) -> tuple[float, float] | None:
+    low = 0 if node.op_type == "Relu" else float_attribute(node, "min", -math.inf)
+    bounds = [low, float_attribute(node, "max", math.inf)]
+    for place, name in enumerate(node.input[1:3]):
+        if name:
+            if name not in stored or math.prod(stored[name].dims) != 1:
+                return None
+            bounds[place] = float(model.values(stored[name]).item())
+    return bounds[0], bounds[1]
+
+
 def _operator(index: int, node: schema.NodeProto) -> Operator:
     role = catalog.ROLES.get(node.op_type, Role.OTHER)
+    bias = node.input[catalog.BIAS_POSITIONS.get(node.op_type, len(node.input)) :]
+    casts_to = int_attribute(node, "to", 0) if node.op_type == "Cast" else 0
     if role is Role.DOT and int_attribute(node, "group", 1) > 1:
         role = Role.DEPTHWISE
     packs_weights = node.op_type in ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized")
@@ -227,20 +340,10 @@ def _operator(index: int, node: schema.NodeProto) -> Operator:
         or int_attribute(node, "accuracy_level", 0) == 4,
         weight_bits=int_attribute(node, "bits", 4) if packs_weights else None,
         lookup_axis=int_attribute(node, "axis", 0) if role is Role.LOOKUP else 0,
-        body_types=frozenset(dtype(code, "onnx") for code in _body_type_codes(node) & _TYPE_CODES),
+        bias=bias[0] if bias else None,
+        parameters=parameters_of(node),
+        casts_to=dtype(casts_to, "onnx") if casts_to in _TYPE_CODES else None,
     )
-
-
-def _body_type_codes(node: schema.NodeProto) -> set[int]:
-    codes = set()
-    for body in subgraphs_of(node):
-        codes |= {tensor.data_type for tensor in body.initializer}
-        codes |= {info.type.tensor_type.elem_type for info in body.output}
-        for inner in body.node:
-            codes |= _body_type_codes(inner)
-            if "Quantize" in inner.op_type:
-                codes.add(schema.TensorProto.UINT8)
-    return codes
 
 
 def _spec(info: schema.ValueInfoProto, metadata: Mapping[str, str], label: str) -> TensorSpec | None:
@@ -328,7 +431,7 @@ def _add_quantization(
             specs[name] = replace(specs.get(name, TensorSpec(found.dtype, name=name)), quantization=found.quantization)
 
     passed_from: dict[str, str] = {}
-    for use in scaled_by_name(nodes, stored):
+    for use in (*scaled_by_name(nodes, stored), *scaled_later(nodes, stored)):
         record(use)
     for node in nodes:
         if not (node.input and node.output):

@@ -26,6 +26,9 @@ ROLES = role_table(
     }
 )
 
+BIAS_POSITIONS = dict.fromkeys(
+    ("Conv", "ConvTranspose", "FusedConv", "NhwcConv", "Gemm", "FusedGemm", "Attention", "QAttention"), 2
+) | {"DynamicQuantizeMatMul": 4, "MatMulNBits": 5, "MatMulIntegerToFloat": 6, "QGemm": 6, "QLinearConv": 8}
 QUANTIZE_AT_RUN_TIME = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
 # Their outputs mean nothing without a scale that is known only at run time.
 RAW_INTEGER_OUTPUTS = {"DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"}

@@ -74,6 +74,10 @@ def read_onnx_model(source: Path | bytes, label: str | None = None) -> OnnxModel
     return OnnxModel(label, proto, folder, tuple(files.values()))
 
 
+def float_attribute(node: schema.NodeProto, name: str, default: float) -> float:
+    return next((attribute.f for attribute in node.attribute if attribute.name == name), default)
+
+
 def int_attribute(node: schema.NodeProto, name: str, default: int) -> int:
     return next((attribute.i for attribute in node.attribute if attribute.name == name), default)
 

@@ -1,7 +1,7 @@
 """Which scale and zero point belong to which tensor. ONNX keeps them on the operators that read and write it."""
 
 import math
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tensorkind.files.formats.onnx_proto import schema
@@ -100,6 +100,36 @@ def scaled_output(node: schema.NodeProto) -> Scaled | None:
         return None
     found = Scaled(node.output[0], _input(node, position), _input(node, position + 1))
     return _with_attributes(found, node) if node.op_type == "QuantizeLinear" else found
+
+
+def parameters_of(node: schema.NodeProto) -> tuple[str, ...]:
+    """Its inputs that are scales and zero points."""
+    if node.op_type in _UNSCALED_READERS:
+        return tuple(node.input[2:])
+    if node.op_type not in _OPERANDS and node.op_type not in _OUTPUT_SCALE:
+        return ()
+    uses = filter(None, (*scaled_inputs(node), scaled_output(node)))
+    return tuple(name for use in uses for name in (use.scale, use.zero_point))
+
+
+def rescalings(nodes: Sequence[schema.NodeProto]) -> Iterator[tuple[schema.NodeProto, ...]]:
+    """Each integer product whose result is cast and then multiplied by two scales, with those two multiplications."""
+    if not any(node.op_type in _UNSCALED_READERS for node in nodes):
+        return
+    writers = {name: node for node in nodes for name in node.output}
+    for node in nodes:
+        operands = {writer.op_type: writer for name in node.input if (writer := writers.get(name))}
+        if node.op_type == "Mul" and operands.keys() == {"Cast", "Mul"}:
+            product = writers.get(_input(operands["Cast"], 0))
+            if product and product.op_type in _UNSCALED_READERS:
+                yield product, operands["Mul"], node
+
+
+def scaled_later(nodes: Sequence[schema.NodeProto], stored: Container[str]) -> Iterator[Scaled]:
+    """The weights of dynamically quantised products, whose scale is applied to the result."""
+    for product, scales, _ in rescalings(nodes):
+        if len(fixed := [name for name in scales.input if name in stored]) == 1:
+            yield Scaled(_input(product, 1), fixed[0], _input(product, 3), _UNSCALED_READERS[product.op_type])
 
 
 def scaled_by_name(nodes: Iterable[schema.NodeProto], stored: Container[str]) -> Iterator[Scaled]:

@@ -1,16 +1,18 @@
 """TFLite behind the neutral graph view."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tensorkind.dtypes import DType, TensorSpec
 from tensorkind.errors import FileError, InputError, suggest
 from tensorkind.models.graph import Graph, Operator, Role, Source, role_table
+from tensorkind.models.tflite.composites import inline_composites
 from tensorkind.models.tflite.metadata import image_inputs
 from tensorkind.models.tflite.parser import TfliteModel, decoding, items, operator_type, read_tflite_model, schema, text
 from tensorkind.models.tflite.quantization import scale_details
@@ -38,6 +40,12 @@ _ROLES = role_table(
     }
 )
 
+_BIAS_POSITIONS = dict.fromkeys(("CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), 2) | dict.fromkeys(
+    ("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE"), 3
+)
+_BOUNDS = {"RELU": (0.0, np.inf), "RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1.0), "RELU_0_TO_1": (0.0, 1.0)}
+_ACTIVATIONS = {code: name for name, code in vars(schema.ActivationFunctionType).items() if name.isupper() and code}
+
 
 class Binding(NamedTuple):
     """Tensor indices within one subgraph."""
@@ -62,6 +70,42 @@ class TfliteGraph(Graph):
 
     def constant(self, name: str) -> NDArray[Any]:
         return self.model.values(self.subgraph.tensors[self.indices[name]])
+
+    def bodies(self, operator: Operator) -> Sequence[Graph]:
+        with decoding(self.label):
+            places = sorted(self.model.called_subgraphs([self.subgraph.operators[operator.index]]))
+            return [self._body(place) for place in places]
+
+    def _body(self, place: int) -> Graph:
+        names, specs, constants, operators = _contents(self.model, self.model.tree.subgraphs[place])
+        source = replace(self.source, binding=self.source.binding._replace(subgraph=place))
+        indices = {name: index for index, name in enumerate(names)}
+        return replace(self, source=source, operators=operators, specs=specs, constants=constants, indices=indices)
+
+    def inlined(self) -> Graph:
+        with decoding(self.label):
+            flat = inline_composites(self.model, self.source.binding.subgraph)
+            return self if flat is self.model else _graph(flat, self.source.content, self.signature)
+
+    def slot(self, name: str) -> Hashable:
+        return self.source.binding.subgraph, self.indices[name]
+
+    def with_constants(self, values: Mapping[Any, NDArray[Any]]) -> Graph:
+        from tensorkind.numerics.cast import cast
+
+        tree = copy.copy(self.model.tree)
+        tree.buffers, tree.subgraphs = list(tree.buffers), [copy.copy(subgraph) for subgraph in tree.subgraphs]
+        for subgraph in tree.subgraphs:
+            subgraph.tensors = items(subgraph.tensors)
+        for (place, index), real in values.items():
+            subgraph = tree.subgraphs[place]
+            spec = self.model.spec(subgraph, index, "")
+            assert spec
+            stored = np.ascontiguousarray(cast(real, spec.dtype, overflow="saturate"))
+            subgraph.tensors[index] = copy.copy(subgraph.tensors[index])
+            subgraph.tensors[index].buffer = len(tree.buffers)
+            tree.buffers.append(schema.BufferT(data=stored.reshape(-1).view(np.uint8)))
+        return replace(self, model=replace(self.model, tree=tree))
 
     def is_observable(self, name: str) -> bool:
         return name in self.specs
@@ -127,16 +171,26 @@ class TfliteGraph(Graph):
         return Source(self.label, "tflite", self.model.serialize(tree), tuple(inputs), tuple(outputs), binding=binding)
 
 
-def _body_types(model: TfliteModel, node: Any) -> frozenset[DType]:
-    bodies = [model.tree.subgraphs[index] for index in model.called_subgraphs([node])]
-    specs = (model.spec(body, index, "") for body in bodies for index in range(len(items(body.tensors))))
-    return frozenset(spec.dtype for spec in specs if spec)
-
-
 def read(content: Path | bytes, label: str, signature: str | None) -> TfliteGraph:
     model = read_tflite_model(content, label)
     with decoding(label):
         return _graph(model, content, signature)
+
+
+def _contents(
+    model: TfliteModel, subgraph: Any
+) -> tuple[list[str], dict[str, TensorSpec], set[str], tuple[Operator, ...]]:
+    """A subgraph's tensor names by number, their descriptors, the constants among them, and its operators."""
+    names = model.names(subgraph)
+    specs = {name: spec for index, name in enumerate(names) if (spec := model.spec(subgraph, index, name))}
+    dense = ((name, each) for name, each in zip(names, items(subgraph.tensors), strict=True) if each.sparsity is None)
+    constants = {name for name, tensor in dense if name in specs and model.is_constant(tensor)}
+    types = [operator_type(code) for code in items(model.tree.operatorCodes)]
+    operators = tuple(
+        _operator(index, node, types[node.opcodeIndex], names, specs)
+        for index, node in enumerate(items(subgraph.operators))
+    )
+    return names, specs, constants, operators
 
 
 def _graph(model: TfliteModel, content: Path | bytes, signature: str | None) -> TfliteGraph:
@@ -150,8 +204,7 @@ def _graph(model: TfliteModel, content: Path | bytes, signature: str | None) -> 
     entry = entries.get(signature or "")
     place = entry.subgraphIndex if entry else 0
     subgraph = tree.subgraphs[place]
-    names = model.names(subgraph)
-    specs = {name: spec for index, name in enumerate(names) if (spec := model.spec(subgraph, index, name))}
+    names, specs, constants, operators = _contents(model, subgraph)
     for position, image in image_inputs(model, place).items():
         name = names[subgraph.inputs[position]]
         specs[name] = replace(specs[name], image=image)
@@ -166,15 +219,8 @@ def _graph(model: TfliteModel, content: Path | bytes, signature: str | None) -> 
     )
     if not outputs or any(index < 0 or names[index] not in specs for index in (*inputs, *outputs)):
         raise FileError(f"{label}: the TFLite model has no outputs, or an input or output that is not a plain tensor.")
-    dense = ((name, tensor) for name, tensor in zip(names, subgraph.tensors, strict=True) if tensor.sparsity is None)
-    constants = {name for name, tensor in dense if name in specs and model.is_constant(tensor)}
     constants -= {names[index] for index in inputs}
     types = [operator_type(code) for code in items(tree.operatorCodes)]
-    nodes = items(subgraph.operators)
-    operators = tuple(
-        replace(_operator(index, node, types[node.opcodeIndex], names, specs), body_types=_body_types(model, node))
-        for index, node in enumerate(nodes)
-    )
     # Converters leave the shape of a custom operator's output empty, which is not the same as a scalar.
     custom = {name for code, name in zip(items(tree.operatorCodes), types, strict=True) if code.customCode}
     for name in (name for operator in operators if operator.type in custom for name in operator.outputs):
@@ -226,6 +272,8 @@ def _operator(index: int, node: Any, kind: str, names: Sequence[str], specs: Map
     inputs, outputs = (tuple(names[i] for i in items(side) if i >= 0) for side in (node.inputs, node.outputs))
     role = _ROLES.get(kind, Role.OTHER)
     types = [specs[name].dtype for name in inputs if name in specs]
+    bias = [index for index in items(node.inputs)[_BIAS_POSITIONS.get(kind, len(items(node.inputs))) :] if index >= 0]
+    activation = _ACTIVATIONS.get(getattr(node.builtinOptions, "fusedActivationFunction", 0))
     # "Hybrid" kernels take float activations and integer weights.
     hybrid = role in (Role.DOT, Role.DEPTHWISE) and any(t.is_float for t in types) and any(t.bits <= 8 for t in types)
     return Operator(
@@ -237,4 +285,7 @@ def _operator(index: int, node: Any, kind: str, names: Sequence[str], specs: Map
         outputs,
         quantizes_at_run_time=hybrid,
         lookup_axis=node.builtinOptions.axis if kind == "GATHER" and node.builtinOptions else 0,
+        bias=names[bias[0]] if bias else None,
+        activation=activation,
+        bounds=_BOUNDS.get(activation or kind),
     )

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from tensorkind.dtypes import ECOSYSTEMS, SCALARS, DType, TensorSpec
 from tensorkind.errors import FileError
+from tensorkind.models.constants import Constant
 from tensorkind.models.flatbuffer import Table
-from tensorkind.models.graph import Graph, Operator, Role, Source
+from tensorkind.models.graph import PRODUCTS, Graph, Operator, Role, Source
 from tensorkind.models.tosa.operators import NAMES, ROLES
 from tensorkind.models.tosa.parser import blocks_of, decode, encode, version_text
 from tensorkind.numerics.pack import unpack
@@ -58,6 +59,12 @@ class TosaGraph(Graph):
         spec = self.specs[name]
         shape = spec.static_shape or ()
         return unpack(self.tensors[name].get("data", b"")[: spec.dtype.nbytes(math.prod(shape))], spec.dtype, shape)
+
+    def constants_of(self, operator: Operator) -> list[Constant]:
+        """Only weights: without scales, the other integers cannot be compared with anything."""
+        if operator.role not in PRODUCTS:
+            return []
+        return super().constants_of(replace(operator, inputs=operator.inputs[:2]))
 
     def is_observable(self, name: str) -> bool:
         if name in self.source.outputs:
@@ -214,4 +221,5 @@ def _operator(index: int, node: Table, variables: Sequence[str]) -> Operator:
     inputs, outputs = (tuple(n for n in node.get(side, ()) if n not in variables) for side in ("inputs", "outputs"))
     role = ROLES.get(kind, Role.OTHER)
     name = origin[1] if origin else f"#{index}"
-    return Operator(index, kind, name, role, inputs, outputs, lookup_axis=int(role is Role.LOOKUP))
+    bias = inputs[2] if "CONV" in kind and len(inputs) > 2 else None
+    return Operator(index, kind, name, role, inputs, outputs, lookup_axis=int(role is Role.LOOKUP), bias=bias)

@@ -10,8 +10,8 @@ from itertools import pairwise
 import numpy as np
 from PIL import Image
 
-from tensorkind.checking.encoding import Array
-from tensorkind.checking.results import Evidence, Layer
+from tensorkind.checking.results import Example, Layer
+from tensorkind.numerics.arrays import Array
 from tensorkind.numerics.cast import cast
 
 WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 960, 250, 52, 12, 26
@@ -74,7 +74,7 @@ class Pictures:
     strips: Sequence[tuple[str, str]]  # for each other axis, a caption and a data URL
 
 
-def fault_pictures(evidence: Evidence) -> Pictures:
+def fault_pictures(evidence: Example) -> Pictures:
     actual, expected = evidence.actual, evidence.expected
     if actual.dtype.kind in "Oc":
         error = np.asarray(actual != expected, np.float64)

@@ -16,17 +16,19 @@ def check_document(result: Result) -> dict[str, object]:
         "compared": result.compared,
         "samples": result.samples,
         "seed": result.seed,
+        "is_invented": result.is_invented,
         "reference": asdict(result.reference),
         "candidate": asdict(result.candidate),
         "inputs": list(map(asdict, result.inputs)),
-        "outputs": list(map(asdict, result.outputs)),
+        "outputs": [{"ok": output.ok, **asdict(output)} for output in result.outputs],
         "faults": list(map(_layer, result.faults)),
         "noisiest": [layer.candidate for layer in result.noisiest],
         "layers": list(map(_layer, result.layers)),
+        "ranges": list(map(asdict, result.ranges)),
         "notes": result.notes,
     }
 
 
 def _layer(layer: Layer) -> dict[str, object]:
-    plain = {field.name: getattr(layer, field.name) for field in fields(layer) if field.name != "evidence"}
+    plain = {field.name: getattr(layer, field.name) for field in fields(layer) if field.name != "example"}
     return plain | {"causes": list(map(asdict, layer.causes))}

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from tensorkind.checking.results import Layer, Result
 from tensorkind.reports.check import words
+from tensorkind.reports.check.labels import Labels
 from tensorkind.reports.text import counted, printable
 
 _MOST_ROWS, _MOST_NOISY = 20, 5
@@ -24,11 +25,11 @@ def _table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) ->
     return [*head, *lines[:_MOST_ROWS], *more] if lines else []
 
 
-def _layers(title: str, layers: Sequence[Layer]) -> list[str]:
+def _layers(title: str, layers: Sequence[Layer], label: Labels) -> list[str]:
     rows = (
         (
             layer.op,
-            layer.candidate,
+            label(layer.candidate),
             words.decibels(layer.snr_db),
             words.decibels(layer.explained_snr_db),
             words.number(layer.max_abs_error),
@@ -41,10 +42,21 @@ def _layers(title: str, layers: Sequence[Layer]) -> list[str]:
 
 def check_markdown(result: Result) -> str:
     sides = (("Reference", result.reference), ("Candidate", result.candidate))
+    label = Labels.of(result, 60)
+    ranges = (
+        (
+            found.op,
+            label(found.candidate),
+            words.interval(found.real),
+            words.interval(found.quantized),
+            words.range_remark(found),
+        )
+        for found in words.lossy_ranges(result)[:_MOST_NOISY]
+    )
     outputs = (
         (
             "✓" if output.ok else "✗",
-            words.pair_names(output.reference, output.candidate, 60),
+            label.pair(output.reference, output.candidate),
             words.decibels(output.snr_db),
             words.number(output.max_abs_error),
             output.tolerance,
@@ -52,7 +64,7 @@ def check_markdown(result: Result) -> str:
         )
         for output in sorted(result.outputs, key=lambda output: output.ok)
     )
-    inputs = ((words.pair_names(each.reference, each.candidate, 60), words.fed(each)) for each in result.inputs)
+    inputs = ((label.pair(each.reference, each.candidate), words.fed(each)) for each in result.inputs)
     lines = [
         f"## tensorkind: {result.verdict}",
         "",
@@ -60,9 +72,10 @@ def check_markdown(result: Result) -> str:
         "",
         *(f"- {role}: {_text(side.model)} on {_text(side.kernels)}; {words.coverage(side)}" for role, side in sides),
         *(
-            _layers("Faults", result.faults)
-            or _layers("Operators that add the most noise", result.noisiest[:_MOST_NOISY])
+            _layers("Faults", result.faults, label)
+            or _layers("Operators that add the most noise", result.noisiest[:_MOST_NOISY], label)
         ),
+        *_table("Where the signal went", ("Operator", "Writes", "Real range", "Quantised range", "Remarks"), ranges),
         *_table("Outputs", ("", "Output", "SNR", "Max error", "Tolerance", "Remarks"), outputs),
         *_table(f"Fed {counted(result.samples, 'sample')}, seed {result.seed}", ("Input", "Values"), inputs),
         *(line for note in words.notes(result) for line in ("", _text(note))),

@@ -7,12 +7,14 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from tensorkind.checking.recording import Recording
-from tensorkind.checking.results import InputSummary, Layer, Result, Status, Verdict
+from tensorkind.checking.judging.status import Status, Verdict
+from tensorkind.checking.record import Recording
+from tensorkind.checking.results import InputSummary, Layer, Result
 from tensorkind.reports.check import words
+from tensorkind.reports.check.labels import Labels
 from tensorkind.reports.text import counted, printable, shorten, table
 
-_COLOURS = {Verdict.IDENTICAL: "green", Verdict.AGREE: "green", Verdict.CLOSE: "yellow", Verdict.DIFFER: "red"}
+_COLOURS = {Verdict.IDENTICAL: "green", Verdict.AGREE: "green", Verdict.CLOSE: "yellow"}
 _MARKS = {Status.FAULT: ("✗", "red"), Status.CLOSE: ("~", "yellow"), Status.UNJUDGED: ("?", "dim")}
 _MOST_ROWS, _MOST_FAULTS, _MOST_CLOSE, _MOST_NOISY = 4, 3, 8, 3
 
@@ -23,7 +25,7 @@ def check_report(result: Result) -> list[RenderableType]:
         sides.add_row(role, f"{shorten(side.model, 46)}@{shorten(side.kernels)}")
     sides.add_row("compared", words.coverage(result.reference, result.candidate))
     verdict = Text.assemble(
-        (result.verdict.upper(), f"bold {_COLOURS[result.verdict]}"), ": ", (words.headline(result), "bold")
+        (result.verdict.upper(), f"bold {_COLOURS.get(result.verdict, 'red')}"), ": ", (words.headline(result), "bold")
     )
     return [
         verdict,
@@ -62,38 +64,41 @@ def _more(count: int, where: str = "--json") -> list[RenderableType]:
 
 def _inputs(inputs: Sequence[InputSummary], title: str) -> list[RenderableType]:
     rows = table("", "")
+    label = Labels((name for each in inputs for name in (each.reference, each.candidate) if name is not None), 28)
     for summary in inputs[:_MOST_ROWS]:
-        rows.add_row(words.pair_names(summary.reference, summary.candidate), printable(words.fed(summary)))
+        rows.add_row(label.pair(summary.reference, summary.candidate), printable(words.fed(summary)))
     return _section(title, rows, *_more(len(inputs) - _MOST_ROWS))
 
 
 def _outputs(result: Result) -> list[RenderableType]:
-    shown = sorted(result.outputs, key=lambda output: output.ok)[:_MOST_ROWS]
+    shown = sorted(result.outputs, key=lambda output: -output.verdict.rank)[:_MOST_ROWS]
+    label = Labels.of(result, 28)
     lines: list[RenderableType] = []
     for output in shown:
         mark = ("✓ ", "green") if output.ok else ("✗ ", "red")
         figures = f"{words.decibels(output.snr_db)}, max error {words.number(output.max_abs_error)}"
         figures += f" (tolerance: {output.tolerance})"
+        figures = "missing" if output.candidate is None else "identical" if output.identical else figures
         lines.append(
             Text.assemble(
                 mark,
-                words.pair_names(output.reference, output.candidate),
+                label.pair(output.reference, output.candidate),
                 "  ",
-                "identical" if output.identical else figures,
+                figures,
             )
         )
         # Where an operator is named, its cause says more than the output's.
         causes = [
             cause.text
             for cause in output.causes[:1]
-            if not result.faults or cause.kind in ("missing", "shape", "fused")
+            if not result.faults or cause.kind in ("missing", "shape", "fused", "blank")
         ]
         remarks = [*causes, *words.output_remarks(output)]
         lines += [_indented(Text(printable("; ".join(remarks)), "dim"))] if remarks else []
     return _section("Outputs", *lines, *_more(len(result.outputs) - len(shown)))
 
 
-def _layer_table(layers: Sequence[Layer]) -> Table:
+def _layer_table(layers: Sequence[Layer], label: Labels) -> Table:
     rows = table("", "operator", "writes", ">own SNR", ">rounding", ">max error")
     rows.columns[2].overflow = "ellipsis"
     for layer in layers:
@@ -104,7 +109,7 @@ def _layer_table(layers: Sequence[Layer]) -> Table:
         rows.add_row(
             mark,
             shorten(layer.op, 24),
-            words.tensor_label(layer.candidate, 36),
+            label(layer.candidate),
             *figures[:2],
             figures[2] + clipped,
             style=style,
@@ -113,22 +118,30 @@ def _layer_table(layers: Sequence[Layer]) -> Table:
 
 
 def _operators(result: Result) -> Iterator[RenderableType]:
-    faults = result.faults
+    faults, label = result.faults, Labels.of(result, 36)
+    if ranges := words.lossy_ranges(result)[:_MOST_NOISY]:
+        rows = table("operator", "writes", ">real range", ">quantised range", ">leaves")
+        for found in ranges:
+            ends = words.interval(found.real), words.interval(found.quantized)
+            rows.add_row(shorten(found.op, 24), label(found.candidate), *ends, words.decibels(found.snr_db))
+        remarks = [Text(printable(f"{label(found.candidate)}: {words.range_remark(found)}")) for found in ranges]
+        yield from _section("Where the signal went", rows, *remarks)
     if not faults:
-        if result.noisiest:
-            rules = [(layer, cause) for layer in result.noisiest for cause in layer.causes][:1]
-            hints = [Text(printable(f"{words.tensor_label(layer.candidate, 36)}: {c.text}")) for layer, c in rules]
+        if result.noisiest and not ranges:
+            rules = [
+                (layer, cause) for layer in result.noisiest for cause in layer.causes if cause.kind != "accumulator"
+            ][:1]
+            hints = [Text(printable(f"{label(layer.candidate)}: {c.text}")) for layer, c in rules]
             yield from _section(
-                "Operators that add the most noise", _layer_table(result.noisiest[:_MOST_NOISY]), *hints
+                "Operators that add the most noise", _layer_table(result.noisiest[:_MOST_NOISY], label), *hints
             )
     elif faults[0].status is Status.CLOSE:
         worst = sorted(faults, key=lambda layer: layer.snr_db - layer.explained_snr_db)[:_MOST_CLOSE]
         shown = [layer for layer in faults if layer in worst]
-        hints = [
-            Text(printable(f"{words.tensor_label(worst[0].candidate, 36)}: {cause.text}"))
-            for cause in worst[0].causes[:1]
-        ]
-        yield from _section("Operators beyond rounding", _layer_table(shown), *hints, *_more(len(faults) - len(shown)))
+        hints = [Text(printable(f"{label(worst[0].candidate)}: {cause.text}")) for cause in worst[0].causes[:1]]
+        yield from _section(
+            "Operators beyond rounding", _layer_table(shown, label), *hints, *_more(len(faults) - len(shown))
+        )
     else:
         shown = list(faults[:_MOST_FAULTS])
         names = {layer.candidate for layer in shown}
@@ -137,12 +150,12 @@ def _operators(result: Result) -> Iterator[RenderableType]:
             names |= {*fault.reads[:1], reader}
         nearby = [layer for layer in result.layers if layer.candidate in names]
         details = [
-            Text(printable(f"{words.tensor_label(fault.candidate, 36)}: {'; '.join(said)}"))
+            Text(printable(f"{label(fault.candidate)}: {'; '.join(said)}"))
             for fault in shown
             if (said := list(filter(None, (*(cause.text for cause in fault.causes[:2]), words.grouping(fault)))))
         ]
         lesser = len(result.with_status(Status.CLOSE))
         details += [Text(f"{counted(lesser, 'other operator')} somewhat beyond rounding", "dim")] if lesser else []
         yield from _section(
-            "Faults and their neighbours", _layer_table(nearby), *details, *_more(len(faults) - len(shown))
+            "Faults and their neighbours", _layer_table(nearby, label), *details, *_more(len(faults) - len(shown))
         )

@@ -3,9 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from tensorkind.checking.results import InputSummary, Layer, OutputResult, Result, SideSummary, Status, Verdict
+from tensorkind.checking.judging.status import Status, Verdict
+from tensorkind.checking.results import InputSummary, Layer, OutputResult, Result, SideSummary, TensorRange
 from tensorkind.dtypes import format_shape
-from tensorkind.reports.text import counted, printable, shorten
+from tensorkind.numerics.explain import Cause
+from tensorkind.reports.check.labels import Labels
+from tensorkind.reports.text import counted, shorten
 
 
 def decibels(value: float | None) -> str:
@@ -18,44 +21,86 @@ def number(value: float) -> str:
     return "-" if math.isnan(value) else f"{value:.3g}"
 
 
+def share(value: float) -> str:
+    return f"{value:.1%}".replace(".0%", "%") if value < 0.999 or value == 1 else f"{math.floor(value * 1e4) / 100}%"
+
+
+def interval(ends: tuple[float, float]) -> str:
+    return f"{ends[0] + 0.0:.3g} to {ends[1] + 0.0:.3g}"
+
+
+def place(layer: Layer, label: Labels) -> str:
+    within = f" (inside {label(layer.candidate)})" if layer.inner else ""
+    return f"{shorten(layer.op)} at {label(layer.inner or layer.candidate)}{within}"
+
+
 def headline(result: Result) -> str:
-    faults, failed = result.faults, [output for output in result.outputs if not output.ok]
+    label, faults = Labels.of(result, 48), result.faults
+    failed = [output for output in result.outputs if output.verdict is result.verdict]
+    some = f"{len(failed)} of {counted(len(result.outputs), 'output')}"
     if result.verdict is Verdict.IDENTICAL:
         return f"every bit of {counted(result.compared, 'tensor pair')} is equal"
     if result.verdict is Verdict.AGREE:
-        is_judged = result.layers and not result.with_status(Status.UNJUDGED)
-        return (
-            f"rounding explains every difference in {counted(result.compared, 'tensor pair')}"
-            if is_judged
-            else "the outputs are within tolerance"
-        )
+        return _agreement(result)
     if result.verdict is Verdict.CLOSE:
-        return f"{counted(len(faults), 'operator')} beyond rounding; the outputs are within tolerance"
+        return f"{counted(len(faults), 'operator')} beyond rounding; {_outputs_hold(result)}"
+    if result.verdict is Verdict.INCONCLUSIVE:
+        return f"{some} showed nothing to compare"
+    if result.verdict is Verdict.LOSSY:
+        return f"{some} did not survive" + (", though no operator is at fault" if result.layers else " low precision")
     if faults and faults[0].status is Status.FAULT:
-        first = f"{shorten(faults[0].op)} at {tensor_label(faults[0].candidate)}"
+        first = place(faults[0], label)
         return f"{first} is at fault" if len(faults) == 1 else f"{len(faults)} operators are at fault, first {first}"
-    return f"{len(failed)} of {counted(len(result.outputs), 'output')} beyond tolerance"
+    if lost := [label(output.reference) for output in failed if output.candidate is None]:
+        return f"the candidate lacks {', '.join(lost[:3])}{' and more' * (len(lost) > 3)}"
+    return f"{some} beyond tolerance"
+
+
+def _outputs_hold(result: Result) -> str:
+    is_untested = any(cause.kind == "untested" for output in result.outputs for cause in output.causes)
+    return "these inputs do not test the outputs" if is_untested else "the outputs are within tolerance"
+
+
+def _agreement(result: Result) -> str:
+    if not result.layers:
+        return _outputs_hold(result)
+    if unjudged := result.candidate.operators - result.candidate.operators_judged or len(
+        result.with_status(Status.UNJUDGED)
+    ):
+        return f"{_outputs_hold(result)}; {counted(unjudged, 'operator')} could not be judged"
+    is_clipped = any(each.clipped_share for each in result.ranges) or overflowing(result)
+    causes = "rounding and clipping explain" if is_clipped else "rounding explains"
+    return f"{causes} every difference in {counted(result.compared, 'tensor pair')}"
+
+
+def overflowing(result: Result) -> list[tuple[Layer, Cause]]:
+    return [(layer, cause) for layer in result.layers for cause in layer.causes if cause.kind == "accumulator"]
+
+
+def lossy_ranges(result: Result) -> tuple[TensorRange, ...]:
+    """Where the signal went, if it did, unless rounded weights take far more of it than any range does."""
+    if not any(output.verdict is Verdict.LOSSY for output in result.outputs):
+        return ()
+    noisiest = min((layer.snr_db for layer in result.noisiest), default=math.inf)
+    return tuple(found for found in result.worst_ranges if found.is_lost or found.snr_db < noisiest + 20)
+
+
+def range_remark(found: TensorRange) -> str:
+    whose = "the part that it takes from " + shorten(found.reference) if found.is_part else "it"
+    if found.is_clipped:
+        return f"{share(found.clipped_share)} of its values are clipped: they span {interval(found.real)}"
+    levels = (found.real[1] - found.real[0]) / found.step
+    spans = "lies wholly below one step" if found.is_lost else f"spans {levels:.3g} steps"
+    uneven = ", but some of its features span far fewer" if found.snr_db < 20 * math.log10(levels or 1) - 20 else ""
+    return f"{whose} {spans} of {found.step:.3g}{uneven}"
 
 
 def coverage(*sides: SideSummary) -> str:
-    if any(side.observer_effect is None for side in sides):
+    if all(side.observer_effect is None and not side.tensors_paired for side in sides):
         return "outputs only"
     paired = " and ".join(f"{side.tensors_paired}/{side.tensors}" for side in sides)
     judged = " and ".join(f"{side.operators_judged}/{side.operators}" for side in sides)
     return f"{paired} tensors paired, {judged} operators judged"
-
-
-def tensor_label(name: str, width: int = 48) -> str:
-    """TFLite's converter joins the paths of all that it fused with semicolons. The first one's layer tells most."""
-    if len(name) <= width or ";" not in name:
-        return shorten(name, width)
-    layer_and_operator = "/".join(name.partition(";")[0].split("/")[-2:])
-    return f"…{printable(layer_and_operator)[: width - 2]}…"
-
-
-def pair_names(reference: str | None, candidate: str | None, width: int = 28) -> str:
-    names = [tensor_label(name, width) if name is not None else "(none)" for name in (reference, candidate)]
-    return names[0] if reference == candidate else " → ".join(names)
 
 
 def fed(summary: InputSummary) -> str:
@@ -64,8 +109,15 @@ def fed(summary: InputSummary) -> str:
 
 def output_remarks(output: OutputResult) -> list[str]:
     remarks = [output.mapping]
+    if output.is_low_precision and not output.identical and not math.isnan(output.variation_snr_db):
+        remarks.append(f"{decibels(output.variation_snr_db)} against its variation")
+    if output.reference_accuracy is not None and output.candidate_accuracy is not None:
+        remarks.append(f"accuracy {share(output.reference_accuracy)} → {share(output.candidate_accuracy)}")
     if output.top1_agreement is not None:
-        remarks.append(f"top-1 agreement {output.top1_agreement:.2%}".replace(".00%", "%"))
+        remarks.append(f"top-1 agreement {share(output.top1_agreement)}")
+    if output.is_low_precision and not output.identical:
+        remarks.append("" if output.kl is None else f"KL {output.kl:.2g}")
+        remarks.append("" if output.cosine is None else f"cosine {math.floor(output.cosine * 1e4) / 1e4:.4f}")
     if output.worst_sample:
         remarks.append(f"worst: {shorten(output.worst_sample)} ({decibels(output.worst_snr_db)})")
     return list(filter(None, remarks))
@@ -88,4 +140,5 @@ def notes(result: Result) -> list[str]:
     sides = (("reference", result.reference), ("candidate", result.candidate))
     moved = [f"the {role}'s by {side.observer_effect:.2g}" for role, side in sides if side.observer_effect]
     observed = [f"Outputs were judged untouched; exposing inner tensors moved {' and '.join(moved)}."] if moved else []
-    return [*result.notes, *observed]
+    full = [f"{place(layer, Labels.of(result, 48))}: {cause.text}." for layer, cause in overflowing(result)[:1]]
+    return [*result.notes, *full, *observed]

@@ -1,0 +1,191 @@
+"""Says why a group differs. A cause that rests on values is given only if every sample bears it out."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkind.checking.inspection.findings import ConstantFinding, Finding
+from tensorkind.checking.judging.operators import is_wrong_gain, judge_error
+from tensorkind.checking.judging.status import Status
+from tensorkind.checking.measuring.cuts import Cuts
+from tensorkind.checking.measuring.own_error import Leads, on_common_range
+from tensorkind.checking.measuring.precision import with_bodies
+from tensorkind.checking.pairing.pairs import Names, Pair
+from tensorkind.checking.pairing.structure import INCIDENTAL, Structures
+from tensorkind.checking.results import Example
+from tensorkind.models.constants import Use
+from tensorkind.models.graph import PRODUCTS, Operator
+from tensorkind.numerics.arrays import Array
+from tensorkind.numerics.compare import compare
+from tensorkind.numerics.explain import Cause, explain
+
+_MOST_EXPLAINED = 16  # each takes several passes over its values, and a report shows fewer
+_MANY_TIES = 0.01  # of the values; fewer show no rule
+
+
+@dataclass(frozen=True)
+class Explanation:
+    causes: tuple[Cause, ...] = ()
+    example: Example | None = None
+    culprit: Operator | None = None  # if the evidence singles out one of the group's operators
+    is_inner: bool = False  # the culprit lies in a body
+
+
+def causes_in(pair: Pair, samples: Sequence[tuple[Array, Array]]) -> list[Cause]:
+    """From (actual, expected) for each sample."""
+    limits = pair.limits if math.isfinite(pair.limits[0]) else None
+
+    def of(actual: Array, expected: Array) -> tuple[Cause, ...]:
+        return explain(actual, expected, step=pair.coarser.step or None, limits=limits)
+
+    if len(samples) == 1:
+        return list(of(*samples[0]))
+    is_joinable = len({actual.shape[1:] for actual, _ in samples}) == 1
+    together = of(*(np.concatenate(np.atleast_1d(*side)) for side in zip(*samples, strict=True))) if is_joinable else ()
+    # Joining the samples along the first axis spoils whatever is said about that one.
+    kept = [cause for cause in together if "axis 0" not in cause.text]
+    first = [] if kept else of(*samples[0])
+    return kept or [cause for cause in first if all(cause in of(*sample) for sample in samples[1:])]
+
+
+def explanations(findings: Sequence[Finding], cuts: Cuts, leads: Callable[[], Leads]) -> dict[Names, Explanation]:
+    named = sorted((f for f in findings if f.status.is_named), key=lambda finding: -finding.status.rank)
+    chosen = [*named[:_MOST_EXPLAINED], *filter(_may_be_ties, findings)][: 2 * _MOST_EXPLAINED]
+    examples = _examples(chosen, cuts, leads()) if chosen else {}
+    found = {}
+    for finding in findings:
+        pair, by_values = finding.group.pair, []
+        samples = examples.get(pair.names, [])
+        if samples and (not finding.status.is_named or judge_error(finding.own, finding.rounding).is_named):
+            by_values = causes_in(pair, [(each.actual, each.expected) for each in samples])
+        if finding.status.is_named:
+            worst = max(samples, key=lambda each: compare(each.actual, each.expected).error_energy, default=None)
+            found[pair.names] = _explanation(finding, by_values, worst, cuts.structures)
+        else:
+            causes = [cause for cause in by_values if cause.kind in ("ties", "truncation")]
+            if full := sum(finding.rounding.full_channels):
+                text = f"in {full} of its channels the bias all but fills the integer accumulator, which may overflow"
+                causes.append(Cause("accumulator", text))
+            found[pair.names] = Explanation(tuple(causes))
+    return found
+
+
+def _may_be_ties(finding: Finding) -> bool:
+    group, own = finding.group, finding.own
+    is_rounding = finding.status is Status.ROUNDING and group.pair.is_plain and bool(group.pair.coarser.step)
+    return is_rounding and not group.has(*PRODUCTS) and own.unequal > _MANY_TIES * own.values
+
+
+def _examples(findings: Sequence[Finding], cuts: Cuts, leads: Leads) -> dict[Names, list[Example]]:
+    """Runs these groups once more, and keeps their values."""
+    groups = [finding.group for finding in findings]
+    reads = list({read.names: read for group in groups for read in group.reads}.values())
+    found: dict[Names, list[Example]] = {group.pair.names: [] for group in groups}
+    with ExitStack() as stack:
+        runs = {
+            side: stack.enter_context(
+                cuts.load(side, (r.names[side] for r in reads), [g.pair.names[side] for g in groups])
+            )
+            for side in (0, 1)
+            if cuts.sides[side].cut
+        }
+        for sample, lead in leads:
+            feeds = cuts.feeds(reads, sample, lead)
+            ours, theirs = (runs[side](feeds[side]) if side in runs else lead for side in (0, 1))
+            for group, finding in zip(groups, findings, strict=True):
+                if aligned := on_common_range(group.pair, (ours, theirs), finding.rounding.full_channels):
+                    stored = [
+                        {
+                            name: feeds[side][name]
+                            for name in cuts.structures[side].graph.upstream([written], feeds[side])[1]
+                        }
+                        | {written: results[written]}
+                        for side, (written, results) in enumerate(zip(group.pair.names, (ours, theirs), strict=True))
+                    ]
+                    found[group.pair.names].append(Example(sample.name, *aligned, *stored))
+    return found
+
+
+def _explanation(
+    finding: Finding, by_values: list[Cause], example: Example | None, structures: Structures
+) -> Explanation:
+    own, pair = finding.own, finding.group.pair
+    if finding.chance:
+        side, operator = finding.chance
+        text = f"only the {('reference', 'candidate')[side]} draws random numbers, in {operator.type}"
+        return Explanation(
+            (Cause("random", f"{text}, as after an export in training mode"),), None, operator if side else None
+        )
+    causes = [Cause("shape", "its shape does not correspond to the reference's")] if own.shape_conflict else []
+    if own.overflowed:
+        absorbed = ", but only on their way into a curve that saturates" * finding.rounding.absorbs_overflow
+        narrow = pair.coarser.dtype if pair.coarser.dtype.bits < 32 else "a narrow float"
+        causes.append(Cause("float16-overflow", f"{own.overflowed:,} values overflow {narrow}{absorbed}"))
+    constants = sorted((each for each in finding.constants if each.status.is_named), key=lambda each: -each.status.rank)
+    causes += [Cause(*finding.remark)] if finding.remark else []
+    causes += map(_constant_cause, constants[:2])
+    causes += [cause for cause in by_values if all(cause.kind != known.kind for known in causes)]
+    if not causes and own.residual.peak > math.sqrt(own.residual.total / max(own.values, 1)) * 16:
+        causes.append(Cause("outliers", f"a few values are far off, by up to {own.error.peak:.3g}"))
+    operators = [
+        [
+            (graph is not structure.graph, op)
+            for graph, op in with_bodies(structure.graph, span.operators)
+            if op.role not in INCIDENTAL
+        ]
+        for structure, span in zip(structures, finding.group.spans, strict=True)
+    ]
+    causes += _operator_causes(*([op for _, op in side] for side in operators))
+    if constants and constants[0].status is finding.status:
+        return Explanation(tuple(causes), example, constants[0].reader, constants[0].is_inner)
+    swapped = [theirs for (_, ours), theirs in zip(*operators, strict=False) if ours.kind != theirs[1].kind]
+    if (
+        len(swapped) == 1
+        and len(operators[0]) == len(operators[1])
+        and structures[0].graph.is_written_like(structures[1].graph)
+    ):
+        return Explanation(tuple(causes), example, swapped[0][1], swapped[0][0])
+    return Explanation(tuple(causes), example)
+
+
+def _operator_causes(ours: Sequence[Operator], theirs: Sequence[Operator]) -> Iterator[Cause]:
+    """An operator that one side lacks, if the two are otherwise the same. A quantised range may stand for a clamp."""
+    kinds = [
+        Counter(op.kind for op in side if op.role not in PRODUCTS and not (op.bounds and not op.activation))
+        for side in (ours, theirs)
+    ]
+    extra = kinds[0] - kinds[1], kinds[1] - kinds[0]
+    is_same_product = [op.type for op in ours if op.role in PRODUCTS] == [
+        op.type for op in theirs if op.role in PRODUCTS
+    ]
+    if ours and theirs and is_same_product and max(extra[0].total(), extra[1].total()) == 1:
+        for role, operators, lacking in zip(("reference", "candidate"), (ours, theirs), extra, strict=True):
+            names = {op.type for op in operators if op.kind in lacking}
+            yield from (Cause("operators", f"only the {role} applies {name}") for name in names)
+
+
+def _constant_cause(finding: ConstantFinding) -> Cause:
+    error = finding.error
+    subject = {
+        Use.WEIGHTS: "its weights are",
+        Use.OFFSET: "its bias is" if finding.reader.role in PRODUCTS else "what it adds is",
+    }.get(error.use, "a constant of it is")
+    kind = "offset" if error.use is Use.OFFSET else "constant"
+    if is_wrong_gain(error):
+        if abs(error.gain) < 1e-6:
+            return Cause(kind, f"{subject} zero, unlike the reference's")
+        where = " in the worst channel, as from wrong scales" if error.is_per_channel else ""
+        return Cause(
+            kind if error.use is Use.OFFSET else "factor", f"{subject} {error.gain:.4g} times the reference's{where}"
+        )
+    if error.is_reordered:
+        return Cause(kind, f"{subject} the reference's in another order")
+    if error.is_rounded and math.isfinite(error.most_steps):
+        return Cause(
+            kind, f"{subject} up to {error.most_steps:.3g} steps from the reference's; rounding leaves half a step"
+        )
+    return Cause(kind, f"{subject} not the reference's ({error.snr_db:.1f} dB)")

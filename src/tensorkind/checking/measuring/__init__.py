@@ -1,0 +1,1 @@
+"""Numbers about constants, operators and outputs. No opinions: those are in `judging`."""

@@ -1,0 +1,92 @@
+"""Finds the order of axes, and the axis of a folded gain, under which two terms hold the same numbers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import permutations, product
+
+import numpy as np
+
+from tensorkind.checking.measuring.terms import Term
+from tensorkind.models.constants import Use
+from tensorkind.numerics.arrays import Array
+
+_SAMPLED = 256
+_MOST_AXES = 5
+Order = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class View:
+    """A term without its axes of size 1, as it is to be laid beside another."""
+
+    term: Term
+    order: Order
+    gain: Array  # broadcasts to the values; 1 for anything but weights
+
+    def spread(self, values: Array | float) -> Array:
+        """Something that broadcasts to the stored values, in this order."""
+        return np.broadcast_to(values, self.term.constant.values.shape).squeeze().transpose(self.order)
+
+    @property
+    def values(self) -> Array:
+        stored = self.term.constant.values
+        return self.spread(stored if (self.gain == 1).all() else stored * self.gain)
+
+    @property
+    def step(self) -> Array:
+        return self.spread(self.term.constant.step * np.abs(self.gain))
+
+    def sample(self, places: Array) -> Array:
+        stored = self.spread(self.term.constant.values)
+        index = np.unravel_index(places, stored.shape) if stored.ndim else ()
+        return np.asarray(stored[index] * self.spread(self.gain)[index], np.float64)
+
+    def stored_for(self, wanted: Array) -> Array:
+        """What the term's carrier has to hold for `values` to be these."""
+        term, carrier = self.term, self.term.carrier
+        assert carrier
+        shape = term.constant.values.shape
+        laid_back = wanted.reshape(self.spread(0).shape).transpose(np.argsort(self.order)).reshape(shape)
+        if carrier is term.constant and (self.gain == 1).all():
+            return laid_back if carrier.factor == 1 else laid_back / np.float32(carrier.factor)
+        gain = self.gain if carrier is term.constant else term.gain
+        with np.errstate(all="ignore"):
+            change = np.where(gain != 0, (laid_back - term.constant.values * self.gain) / gain, 0)
+        return np.asarray((carrier.values + change.reshape(carrier.values.shape)) / np.float32(carrier.factor))
+
+
+def _gains(term: Term) -> list[Array]:
+    shape = term.constant.values.shape
+    if term.constant.use is not Use.WEIGHTS:
+        return [np.ones((), np.float32)]
+    if term.gain.size == 1:
+        return [term.gain.reshape(())]
+    axes = [axis for axis, size in enumerate(shape) if size == term.gain.size]
+    return [term.gain.reshape([-1 if each == axis else 1 for each in range(len(shape))]) for axis in axes]
+
+
+def _orders(first: tuple[int, ...], second: tuple[int, ...]) -> Iterator[tuple[Order, Order]]:
+    """The one with more axes is reordered, and then reshaped if it still differs. Leaving it as it is comes first."""
+    if len(first) < len(second):
+        yield from ((ours, theirs) for theirs, ours in _orders(second, first))
+        return
+    orders = list(permutations(range(len(first)))) if len(first) <= _MOST_AXES else [tuple(range(len(first)))]
+    fitting = [order for order in orders if tuple(first[axis] for axis in order) == second]
+    yield from ((order, tuple(range(len(second)))) for order in fitting or orders)
+
+
+def align(first: Term, second: Term) -> tuple[View, View, float]:
+    """Two terms of one size in the order in which a sample of them is nearest, and their distance there.
+
+    The distance is 0 for equal values, and about 1 for unrelated ones.
+    """
+    size = first.constant.values.size
+    places = np.arange(size) if size <= _SAMPLED else np.random.default_rng(0).integers(size, size=_SAMPLED)
+    shapes = first.constant.values.squeeze().shape, second.constant.values.squeeze().shape
+    options = []
+    for (ours, theirs), our_gain, their_gain in product(_orders(*shapes), _gains(first), _gains(second)):
+        views = View(first, ours, our_gain), View(second, theirs, their_gain)
+        with np.errstate(all="ignore"):
+            a, b = (np.nan_to_num(view.sample(places), posinf=0, neginf=0) for view in views)
+            options.append((*views, float(np.sum((a - b) ** 2) / (np.sum(a * a + b * b) or 1))))
+    return min(options, key=lambda option: option[2])

@@ -1,0 +1,123 @@
+"""Where quantisation loses signal: each tensor's real range against the one that the candidate holds."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkind.checking.encoding import Encoding
+from tensorkind.checking.masks import without_masks
+from tensorkind.checking.measuring.cuts import Cuts
+from tensorkind.checking.measuring.output_loss import error_in
+from tensorkind.checking.pairing.groups import Group
+from tensorkind.checking.pairing.likeness import energy_of, spread_of, variation_of
+from tensorkind.checking.pairing.pairs import Pair
+from tensorkind.checking.pairing.structure import Structure, Structures
+from tensorkind.checking.sides.protocol import REFERENCE, Sample, Seen
+from tensorkind.models.graph import TRANSPARENT, Operator, Role
+from tensorkind.numerics.arrays import Array
+from tensorkind.numerics.compare import compare
+from tensorkind.numerics.measures import decibels
+from tensorkind.numerics.stats import Stats
+
+
+@dataclass(frozen=True, eq=False)
+class RangeUse:
+    """One of the reference's tensors, and the grid that the candidate puts it on."""
+
+    name: str
+    pair: Pair  # its own, or that of the tensor that it becomes a part of
+    group: Group | None  # None for an input
+    spread: Stats
+    clipped: int
+    clipping: float  # the energy that clipping alone takes from it
+    rounding: float
+    parts_db: float  # what is left of an input part by part, since its features may be of very different sizes
+    is_bounded: bool  # a curve or a softmax wrote it, so other inputs would take it anywhere from 0 to 1
+
+    @property
+    def grid(self) -> Encoding:
+        return self.pair.candidate.grid
+
+    @property
+    def variation(self) -> float:
+        return variation_of(self.spread) or energy_of(self.spread)
+
+    @property
+    def width(self) -> float:
+        return self.spread.max - self.spread.min if self.spread.finite else 0.0
+
+
+def range_uses(inputs: Sequence[Pair], groups: Sequence[Group], structures: Structures, seen: Seen) -> list[RangeUse]:
+    """Of the tensors that only the candidate quantises so, in execution order. Joined parts are also taken alone."""
+    uses, reference = [], structures[REFERENCE]
+    for pair, group in (*((pair, None) for pair in inputs), *((group.pair, group) for group in groups)):
+        grid = pair.candidate.grid
+        if not grid.step or grid == pair.reference.grid or not np.isfinite(grid.limits[0]):
+            continue
+        for name in (pair.reference.name, *_parts(reference, group)):
+            spread, clipped, clipping, rounding = Stats(), 0, 0.0, 0.0
+            for sample in seen:
+                real = reference.end(name).encoding.real(sample[REFERENCE][name]).astype(np.float32, copy=False)
+                real = _numbers(without_masks(real, real)[1])
+                held = np.clip(real, *grid.limits)
+                lost = compare(held, real, rtol=0, atol=grid.step)
+                spread, clipped = spread.merge(spread_of(real)), clipped + lost.mismatches
+                clipping += lost.error_energy
+                rounding += compare(grid.rounded(held), held).error_energy
+            parts_db = np.inf if group else error_in(pair, seen).survival.parts_db
+            writer = _last_working(reference, name)
+            is_bounded = bool(writer and writer.role in (Role.CURVE, Role.SOFTMAX))
+            uses.append(RangeUse(name, pair, group, spread, clipped, clipping, rounding, parts_db, is_bounded))
+    return uses
+
+
+def _numbers(real: Array) -> Array:
+    found = spread_of(real)
+    return real.reshape(-1) if found.finite == found.count else real[np.isfinite(real)]
+
+
+def _last_working(structure: Structure, name: str) -> Operator | None:
+    """The operator that gave a tensor its values, before they were moved or joined to others like them."""
+    writer = None
+    for _ in structure.places:
+        writer = structure.graph.producers.get(name)
+        if not (writer and writer.role in (*TRANSPARENT, Role.SELECT) and structure.operands(writer)):
+            break
+        name = structure.operands(writer)[-1]
+    return writer
+
+
+def _parts(reference: Structure, group: Group | None) -> Iterator[str]:
+    """The tensors that a group does no more than join."""
+    working = group.spans[REFERENCE].working if group else ()
+    if working and working[-1].role is Role.SELECT and len(operands := reference.operands(working[-1])) > 1:
+        found = map(reference.representative, operands)
+        yield from (name for name in found if name and not reference.end(name).encoding.is_exact)
+
+
+def loss_without(
+    ruined: Sequence[RangeUse], outputs: Sequence[str], cuts: Cuts, samples: Sequence[Sample], seen: Seen
+) -> dict[str, float]:
+    """What is left of the reference's outputs, in the places that change, if it quantises just these tensors."""
+    reference = cuts.structures[REFERENCE]
+    if not ruined or not cuts.sides[REFERENCE].cut:
+        return {}
+    changes: dict[str, list[tuple[Array, Array]]] = {name: [] for name in outputs}
+    with cuts.load(REFERENCE, (use.name for use in ruined), outputs) as run:
+        for sample, (values, _) in zip(samples, seen, strict=False):
+            plain, lost = {}, {}
+            for use in ruined:
+                encoding, plain[use.name] = reference.end(use.name).encoding, values[use.name]
+                lost[use.name] = encoding.store(use.grid.rounded(encoding.real(values[use.name])))
+            before, after = (run(sample.feeds[REFERENCE] | fed) | fed for fed in (plain, lost))
+            for name in (name for name in outputs if before[name].shape == after[name].shape):
+                actual, expected = without_masks(*(reference.end(name).encoding.real(s[name]) for s in (after, before)))
+                changes[name].append((actual[moved := actual != expected], expected[moved]))
+    left = {}
+    for name, parts in changes.items():
+        if parts and not reference.end(name).encoding.is_exact:
+            actual, expected = (np.concatenate(side) for side in zip(*parts, strict=True))
+            spread = spread_of(expected)
+            left[name] = decibels(variation_of(spread) or energy_of(spread), compare(actual, expected).error_energy)
+    return left

@@ -1,0 +1,1 @@
+"""Which tensor of the candidate stands for which of the reference."""

@@ -1,0 +1,51 @@
+"""An operator, or the several that lie between paired tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tensorkind.checking.pairing.pairs import Pair
+from tensorkind.checking.pairing.structure import Span, Structures
+from tensorkind.models.graph import Role
+
+
+@dataclass(frozen=True)
+class Group:
+    pair: Pair  # what it writes
+    spans: tuple[Span, Span]  # one is empty if that side's operators are not known
+    reads: tuple[Pair, ...]
+
+    @cached_property
+    def key(self) -> tuple[object, ...]:
+        return tuple((pair.names, pair.axes) for pair in (self.pair, *self.reads))
+
+    @property
+    def operators(self) -> tuple[tuple[int, ...], ...]:
+        """Each side's, by index."""
+        return tuple(tuple(operator.index for operator in span.operators) for span in self.spans)
+
+    @property
+    def shown(self) -> int:
+        """The side whose operators a report names: the candidate, unless it has none here."""
+        return int(bool(self.spans[1].operators))
+
+    @property
+    def is_mirrored(self) -> bool:
+        return self.spans[0].kinds == self.spans[1].kinds
+
+    def has(self, *roles: Role) -> bool:
+        return any(span.having(*roles) for span in self.spans)
+
+
+def groups_of(structures: Structures, pairs: Sequence[Pair]) -> list[Group]:
+    """In execution order."""
+    by_name = [{pair.names[side]: pair for pair in pairs} for side in (0, 1)]
+    groups = []
+    for pair in pairs:
+        ours, theirs = (structures[side].span(pair.names[side], by_name[side]) for side in (0, 1))
+        is_computed = all(name in structure.places for structure, name in zip(structures, pair.names, strict=True))
+        if is_computed and (ours.operators or theirs.operators):
+            reads = [*(by_name[0][name] for name in ours.reads), *(by_name[1][name] for name in theirs.reads)]
+            groups.append(Group(pair, (ours, theirs), tuple({read.names: read for read in reads}.values())))
+    side = int(bool(structures[1].graph.operators))
+    return sorted(groups, key=lambda group: structures[side].places[group.pair.names[side]])

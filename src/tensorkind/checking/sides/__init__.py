@@ -1,0 +1,1 @@
+"""The two things that a check compares, live models or recordings, behind one protocol."""

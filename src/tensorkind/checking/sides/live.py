@@ -1,0 +1,94 @@
+"""A model that runs, as a side."""
+
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from tensorkind.checking.encoding import refuse_impossible_scales
+from tensorkind.checking.sides.protocol import Cutter, Recorded, Sample, Values
+from tensorkind.dtypes import TensorSpec
+from tensorkind.numerics.arrays import Array
+from tensorkind.runtimes.model import Model, Program
+from tensorkind.runtimes.protocol import Value
+
+
+class LiveSide:
+    def __init__(self, position: int, model: Model) -> None:
+        self.position, self.model, self.graph, self.kernels = position, model, model.graph, model.choice.kernels
+        self.notes: tuple[str, ...] = ()
+        self.why_closed = None if self.graph.can_rewrite else f"{self.graph.label} runs only as a whole."
+        self.cut: Cutter | None = self._cut if self.graph.can_rewrite else None
+        self.recorded: Recorded | None = None
+
+    def load(self) -> None:
+        self.model.program.load()
+        self.notes = self.model.program.notes
+        refuse_impossible_scales(self.graph)
+
+    def outputs(self, samples: Sequence[Sample]) -> list[Values]:
+        results = self.model.program.run_many([sample.feeds[self.position] for sample in samples])
+        return [_as_arrays(result) for result in results]
+
+    def open_up(self, fed: Collection[str]) -> None:
+        graph = self.model.graph.inlined() if self.cut else self.graph
+        if any(spec.name in fed and not spec.required for spec in graph.inputs):
+            inputs = tuple(replace(spec, required=spec.required or spec.name in fed) for spec in graph.inputs)
+            source = replace(graph.source, inputs=inputs)
+            graph = replace(graph, source=source, constants=set(graph.constants).difference(fed))
+        self.graph = graph
+
+    @contextmanager
+    def observer(self) -> Iterator[Callable[[Sample], Values]]:
+        with self._cut(self.graph.observable, {}, {}) as run:
+            yield lambda sample: sample.feeds[self.position] | run(sample.feeds[self.position])
+
+    def unload(self) -> None:
+        self.model.program.unload()
+
+    def close(self) -> None:
+        self.model.close()
+
+    @contextmanager
+    def _cut(
+        self, outputs: Sequence[str], cuts: Mapping[str, TensorSpec], constants: Mapping[Hashable, Array]
+    ) -> Iterator[Callable[[Values], Values]]:
+        graph = self.graph.with_constants(constants) if constants else self.graph
+        with self.model.variant(graph.rewrite(outputs, cuts)) as program:
+            yield partial(self._run, program)
+
+    def _run(self, program: Program, feeds: Values) -> Values:
+        """Leaves out inner sequences and maps, which cannot be fed back as arrays."""
+        results, outputs = program.run(feeds), self.graph.source.outputs
+        return {name: _joined(v) for name, v in results.items() if isinstance(v, np.ndarray) or name in outputs}
+
+
+def _as_arrays(outputs: Mapping[str, Value]) -> Values:
+    """The keys of maps, such as a classifier's labels, count as an output of their own."""
+    arrays = {}
+    for name, value in outputs.items():
+        arrays[name] = _joined(value)
+        maps = [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict)]
+        if maps:
+            arrays[f"{name} keys"] = np.array([str(key) for item in maps for key in sorted(item)], object)
+    return arrays
+
+
+def _joined(value: Value) -> Array:
+    """A sequence or a map as one array: items in order, and a map's values in the order of their keys."""
+    if isinstance(value, np.ndarray):
+        return value
+    if isinstance(value, dict):
+        return _joined([value[key] for key in sorted(value)])
+    if not isinstance(value, list):
+        return (
+            np.empty(0, np.float32)
+            if value is None
+            else np.asarray(value, np.float32 if type(value) is float else None)
+        )
+    items = [_joined(item) for item in value]
+    if not items:
+        return np.empty(0, np.float32)
+    return np.stack(items) if len({item.shape for item in items}) == 1 else np.concatenate([i.ravel() for i in items])
