@@ -204,3 +204,47 @@ def test_assert_close_says_where_and_how_much():
         assert part in str(raised.value)
     with pytest.raises(AssertionError, match=r"\[0\], lane 2: found \(1, 2, 3, 4\), expected \(1, 2, 65, 4\)"):
         tk.assert_close(tk.as_vectors(np.int8([[1, 2, 3, 4]])), tk.as_vectors(np.int8([[1, 2, 65, 4]])))
+
+
+@pytest.mark.parametrize("size", [1, 2.0**-140, 2.0**-120, 2.0**120])
+@pytest.mark.parametrize(("rtol", "atol"), [(0, 0), (0.25, 0), (1e-3, 1e-3), (0, 2.0**-7), (0, inf)])
+@pytest.mark.parametrize("name", ["float32", "bfloat16"])
+def test_float32_shortcuts_agree_with_float64(name, rtol, atol, size):
+    """Long runs whose errors crowd round the tolerance and the records, where float32 alone would decide wrongly."""
+    generator = np.random.default_rng(0)
+    expected = np.float32(generator.normal(0, size, 40_000) * (generator.random(40_000) < 0.9))
+    edge = rtol * np.abs(expected) + min(atol, 1) * size
+    for error in (edge, expected * 3.0, size, np.spacing(expected), generator.normal(0, size / 100, expected.size)):
+        for share in (1, 0.002):
+            with np.errstate(all="ignore"):
+                actual = tk.cast(expected + np.float64(error) * (generator.random(expected.size) < share), name)
+            actual[generator.integers(0, actual.size, 3)] = nan, inf, 0
+            actual[30_000] = np.nextafter(actual[30_000], actual.dtype.type(inf))
+            limits = {"rtol": rtol, "atol": atol * size}
+            result = tk.compare(actual, expected, **limits)
+            wide = tk.compare(actual.astype(np.float64), expected, **limits)
+            for field in ("mismatches", "first_mismatch", "nan_mismatches", "inf_mismatches", "max_abs_error"):
+                assert getattr(result, field) == getattr(wide, field)
+            assert result.max_rel_error == pytest.approx(wide.max_rel_error, rel=1e-15, abs=0)
+            assert result.energies == pytest.approx(wide.energies, rel=1e-11, abs=0)
+            if name == "float32":
+                assert result.max_ulp_error == wide.max_ulp_error
+
+
+def test_one_bit_far_into_a_tensor_ends_identity():
+    x = np.tile(np.float32([1, 0]), 5000)
+    y = x.copy()
+    assert tk.compare(y, x).identical
+    y[7001] = -0.0
+    assert not tk.compare(y, x).identical
+
+
+def test_cosine_of_very_unequal_magnitudes():
+    x = np.random.default_rng(0).standard_normal(10_000, np.float32)
+    x[:256] *= 1e-3
+    y = x * np.float32(2.0**-40)
+    y[:8] = 0
+    x[:8] = 100  # sets records that nothing later reaches
+    y[8] = -x[8] * 1e-9
+    x[8] *= 1e-12
+    check_against_numpy(tk.compare(y, x, rtol=0, atol=0), y, x, 0, 0)

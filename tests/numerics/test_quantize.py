@@ -175,3 +175,21 @@ def test_out():
 def test_bad_arguments(name, options, message):
     with pytest.raises((InputError, DTypeError), match=message):
         tk.quantize(np.float32([[1, 2, 3], [4, 5, np.nan]]), name, **options)
+
+
+@pytest.mark.parametrize("name", ["int8", "uint8", "int4"])
+@pytest.mark.parametrize("rules", ["onnx", "tflite"])
+def test_values_next_to_a_tie_round_as_the_quotient_does(name, rules):
+    generator, dtype = np.random.default_rng(0), tk.dtype(name)
+    for scale in np.float32([*np.exp(generator.uniform(-20, 20, 20)), 1, 1e-44, 1.2e-38, 3e38]):
+        with np.errstate(all="ignore"):
+            ties = (np.arange(-300, 300, dtype=np.float32) + 0.5) * scale
+            near = (ties.view(np.int32) + np.arange(-12, 13, dtype=np.int32)[:, None]).view(np.float32).ravel()
+            huge = np.float32([2**22, 2**23 + 1, 2**31, 1e30, np.inf]) * scale
+            # Each has a vector to itself, since one doubtful lane sends its neighbours through the division too.
+            x = np.zeros((near.size + 10, 64), np.float32)
+            x[:, 5] = np.nan_to_num([*near, *huge, *-huge], posinf=np.inf, neginf=-np.inf)
+            quotient = np.float64(x / scale)
+        whole = np.rint(quotient) if rules == "onnx" else np.trunc(quotient + np.copysign(0.5, quotient))
+        found = tk.quantize(x, name, scale=float(scale), zero_point=3, rules=rules).values
+        assert np.array_equal(found.astype(np.int32), np.clip(whole + 3, dtype.min, dtype.max))

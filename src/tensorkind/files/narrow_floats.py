@@ -48,4 +48,4 @@ def native_piece(values: Values, start: int, stop: int) -> Array:
 def _kernel(source: DType, target: DType, rounding: Rounding | None, overflow: Overflow | None) -> Kernel:
     from tensorkind.numerics.kernels.cast import cast_kernel
 
-    return cast_kernel(source, target, cast_rule(source, target, rounding, overflow, None), False)
+    return cast_kernel(source, target, cast_rule(source, target, rounding, overflow, None))

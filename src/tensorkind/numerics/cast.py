@@ -30,7 +30,7 @@ from tensorkind.numerics.vectors import format_value
 class _Plan(NamedTuple):
     kernel: Kernel
     result: np.dtype[Any]
-    plain: bool  # real scalars on both sides, in native byte order
+    plain: bool  # real scalars on both sides
     source: DType
     target: DType
 
@@ -50,10 +50,8 @@ def _plan(
         raise DTypeError(f"Cannot cast {source} to {target}; expected as many lanes on both sides. See as_vectors.")
     parts = part_type(source.storage if source.bits == 48 else source), part_type(target)
     to_complex = target.kind is Kind.COMPLEX and source.kind is not Kind.COMPLEX
-    kernel = cast_kernel(*parts, cast_rule(*parts, rounding, overflow, rules), to_complex)
-    return _Plan(
-        kernel, target.numpy, native.isnative and (part_type(source), parts[1]) == (source, target), source, target
-    )
+    kernel = cast_kernel(*parts, cast_rule(*parts, rounding, overflow, rules), to_complex, not native.isnative)
+    return _Plan(kernel, target.numpy, (part_type(source), parts[1]) == (source, target), source, target)
 
 
 def cast(
@@ -99,7 +97,7 @@ def _convert(plan: _Plan, key: int, rules: CastRules | None, array: Array, resul
     if from_complex and not to_complex:
         values, imaginary = as_parts(array)[..., 0], as_parts(array)[..., 1]
         if plan.target.kind is Kind.BOOL:
-            values = np.where(values == 0, imaginary, values)
+            values = np.where(values == 0, imaginary, values).astype(values.dtype, copy=False)
         elif rules is None and (lost := np.flatnonzero(imaginary != 0)).size:
             index = index_of(lost[0], array.shape)
             raise InputError(
@@ -108,7 +106,8 @@ def _convert(plan: _Plan, key: int, rules: CastRules | None, array: Array, resul
             )
     elif from_complex or plan.source.is_vector:
         values = as_parts(array)
-    for refused in run_tiles(plan.kernel, (values,), result, key):
+    stored = values if values.dtype.isnative else values.view(f"u{values.itemsize}")  # the kernel swaps the bytes
+    for refused in run_tiles(plan.kernel, (stored,), result, key):
         if refused >= 0:
             refuse(values, refused, part_type(plan.target))
 

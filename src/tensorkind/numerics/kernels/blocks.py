@@ -11,11 +11,10 @@ from tensorkind.numerics.kernels.build import build
 from tensorkind.numerics.kernels.decode import NATIVE, decode, format_of, stored_as
 from tensorkind.numerics.kernels.encode import Encoder
 from tensorkind.numerics.kernels.lanes import Lanes, join, select
-from tensorkind.numerics.kernels.program import PREFETCH_DISTANCE, Memory, Program, first_lanes
+from tensorkind.numerics.kernels.program import PREFETCH_DISTANCE, Memory, Program
 from tensorkind.numerics.quantized import BLOCK_SCHEMES, BlockScheme
 
 _WIDTH = 16  # blocks whose scales are worked out side by side
-_ENCODED = 64  # elements rounded in a step
 _BATCH = PREFETCH_DISTANCE // 4  # elements; the next batch arrives while this one is rounded
 
 
@@ -57,13 +56,13 @@ def _blocks(
                 codes, factor = _float_scales(program, scheme, largest.to("f32"), global_scale.to("f32"))
             else:
                 codes, factor = _power_scales(program, scheme, largest)
-            scales.store((start + batch) // scheme.block + block, codes, first_lanes(blocks - block, _WIDTH))
+            scales.store((start + batch) // scheme.block + block, codes, (blocks - block).at_most(_WIDTH))
             # A NaN scale makes its whole block NaN, so the elements do not matter.
             factors.store(block, select(largest.is_nan(), 0, factor.to(element)))
 
-        for step in program.steps(size, _ENCODED):
+        for step in program.steps(size, 4 * program.width):
             values = decode(program, step.load(tile.streamed(count), stored_as(source), batch), source).to(element)
-            firsts = (step.index // scheme.block + lane // scheme.block for lane in range(0, _ENCODED, _WIDTH))
+            firsts = (step.index // scheme.block + lane // scheme.block for lane in range(0, step.width, _WIDTH))
             scaled = values * join([factors.load(first, element).spread(_WIDTH) for first in firsts])
             if scheme.element_scale != 1:
                 scaled /= scheme.element_scale

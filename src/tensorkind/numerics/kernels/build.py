@@ -17,7 +17,7 @@ from tensorkind.dtypes import catalog, core, float_format
 from tensorkind.numerics.kernels import Kernel
 from tensorkind.numerics.kernels.compiler import compiled, cpu_features
 from tensorkind.numerics.kernels.lanes import Lanes
-from tensorkind.numerics.kernels.program import Memory, Program
+from tensorkind.numerics.kernels.program import Program
 
 _NUMBA_TYPES = {
     "array": types.pyobject,  # NumPy's own struct, which spares a view and a type check for each array in each call
@@ -42,11 +42,11 @@ def _source_digest() -> bytes:
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
 
 
-def _array_data(builder: Any, array: Any) -> Memory:
+def _array_data(builder: Any, array: Any) -> Any:
     """PyArray_DATA: the first field after the object header, which NumPy's ABI fixes."""
     byte_pointer = ir.IntType(8).as_pointer()
     field = builder.gep(builder.bitcast(array, byte_pointer), [ir.IntType(64)(object.__basicsize__)])
-    return Memory(builder, builder.load(builder.bitcast(field, byte_pointer.as_pointer())))
+    return builder.load(builder.bitcast(field, byte_pointer.as_pointer()))
 
 
 def build(
@@ -65,7 +65,7 @@ def build(
         program = Program(builder, cpu_features=cpu_features(context))
         values = [builder.extract_value(packed[0], place) for place in range(len(elements))]
         arguments = [
-            _array_data(builder, value) if element == "array" else Lanes(builder, value, element)
+            program.memory(_array_data(builder, value)) if element == "array" else Lanes(builder, value, element)
             for element, value in zip(elements, values, strict=True)
         ]
         results = body(program, *settings, *arguments)

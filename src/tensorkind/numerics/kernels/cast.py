@@ -18,12 +18,14 @@ _WIDTH = 32
 
 
 @cache
-def cast_kernel(source: DType, target: DType, rule: CastRule, to_complex: bool) -> Kernel:
+def cast_kernel(
+    source: DType, target: DType, rule: CastRule, to_complex: bool = False, swapped: bool = False
+) -> Kernel:
     """Takes (start, count, tile, out, seed), converts the tile into out[start:], and returns a refused index or -1.
 
-    With `to_complex`, an imaginary zero follows each value.
+    With `to_complex`, an imaginary zero follows each value. With `swapped`, the tile has the other byte order.
     """
-    return build(_cast, (source, target, rule, to_complex), "i64 i64 array array u64")
+    return build(_cast, (source, target, rule, to_complex, swapped), "i64 i64 array array u64")
 
 
 def _cast(
@@ -32,6 +34,7 @@ def _cast(
     target: DType,
     rule: CastRule,
     to_complex: bool,
+    swapped: bool,
     start: Lanes,
     count: Lanes,
     tile: Memory,
@@ -40,7 +43,7 @@ def _cast(
 ) -> None:
     for step in program.steps(count, _WIDTH):
         codes = step.load(tile.streamed(count), stored_as(source))
-        values = decode(program, codes, source)
+        values = decode(program, codes.apply("bswap") if swapped and codes.bits > 8 else codes, source)
         if rule.through_float32:
             values = values.to("f32")
         if rule.by_exponent_field:

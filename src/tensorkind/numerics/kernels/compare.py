@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -10,11 +11,14 @@ from tensorkind.dtypes import DType, FloatFormat, Kind
 from tensorkind.numerics.arrays import part_type
 from tensorkind.numerics.kernels import Kernel
 from tensorkind.numerics.kernels.build import build
-from tensorkind.numerics.kernels.decode import DOUBLE, as_double, decode, stored_as
+from tensorkind.numerics.kernels.decode import DOUBLE, SINGLE, as_double, decode, stored_as
 from tensorkind.numerics.kernels.lanes import Lanes, either, select
 from tensorkind.numerics.kernels.program import Memory, Program, Step, Variable
+from tensorkind.numerics.kernels.screen import Records, Tolerance
 
-_WIDTH = 16
+_CHUNK = 256  # elements that are screened at once
+_LONGEST_SPAN = 32 * _CHUNK  # that is measured between two tries of the screen
+_ALIKE_ENERGIES = 2.0**12  # within this ratio, a product that is derived from them loses at most six bits
 
 
 @cache
@@ -33,18 +37,20 @@ class _Side:
     """One vector of a tensor."""
 
     codes: Lanes
+    values: Lanes  # as decoded
     parts: list[Lanes]  # float64: the value, or its real and imaginary part
     residue: Lanes | None  # what float64 lost of a 64-bit integer
 
     @staticmethod
-    def load(program: Program, step: Step, memory: Memory, dtype: DType, parts: int) -> _Side:
+    def load(program: Program, step: Step, memory: Memory, offset: Lanes, dtype: DType, parts: int) -> _Side:
         own_parts = 2 if dtype.kind is Kind.COMPLEX else 1
         dtype = part_type(dtype)
-        codes = step.split(own_parts).load(memory, stored_as(dtype))
-        values, residue = as_double(decode(program, codes, dtype), dtype)
-        split = [values.pick(range(part, values.width, own_parts)) for part in range(own_parts)]
+        codes = step.split(own_parts).load(memory, stored_as(dtype), offset * own_parts)
+        values = decode(program, codes, dtype)
+        wide, residue = as_double(values, dtype)
+        split = [wide.pick(range(part, wide.width, own_parts)) for part in range(own_parts)]
         split += [split[0].like(0)] * (parts - own_parts)
-        return _Side(codes & (1 << dtype.bits) - 1 if dtype.bits < 8 else codes, split, residue)
+        return _Side(codes & (1 << dtype.bits) - 1 if dtype.bits < 8 else codes, values, split, residue)
 
 
 def _modulus(parts: list[Lanes]) -> Lanes:
@@ -95,8 +101,8 @@ class _Totals:
 
     def __init__(self, program: Program, coarser: FloatFormat | None, scale: Lanes | None) -> None:
         self._program, self._coarser, self._scale = program, coarser, scale
-        self._absolute, self._relative, self._steps, *self._energies = (
-            program.variable(0, "f64", _WIDTH) for _ in range(7)
+        self._absolute, self._relative, self._steps, *self.energies = (
+            program.variable(0, "f64", program.width) for _ in range(7)
         )
 
     def sets_record(self, error: Lanes, size: Lanes) -> Lanes:
@@ -116,13 +122,130 @@ class _Totals:
             if self._coarser:  # the error itself may have overflowed
                 gaps = [left - right for left, right in zip(found, wanted, strict=True)]
         factors = [(wanted, wanted), (gaps, gaps), (found, found), (found, wanted)]
-        for energy, sides in zip(self._energies, factors, strict=True):
+        for energy, sides in zip(self.energies, factors, strict=True):
             for left, right in zip(*sides, strict=True):
                 energy.value = left.multiply_add(right, energy.value)
 
-    def results(self, eps: float) -> list[Lanes]:
-        maxima = [self._absolute.value.max(), self._relative.value.max(), self._steps.value.max() / eps]
-        return [*maxima, *(energy.value.sum() for energy in self._energies)]
+    def maxima(self) -> list[Lanes]:
+        return [each.value.max() for each in (self._absolute, self._relative, self._steps)]
+
+
+class _Pass:
+    """One pass over two tiles."""
+
+    def __init__(
+        self,
+        program: Program,
+        types: tuple[DType, DType],
+        tiles: list[Memory],
+        coarser: FloatFormat | None,
+        scale: Lanes,
+    ) -> None:
+        self._program, self._types, self._tiles, self._coarser = program, types, tiles, coarser
+        self._parts = 2 if any(dtype.kind is Kind.COMPLEX for dtype in types) else 1
+        self._eps = coarser.eps if coarser else 1.0
+        self._totals = _Totals(program, coarser, scale if any(t.float_format == DOUBLE for t in types) else None)
+        self._changed = program.variable(types[0] != types[1], "u1")
+        self._first, self._mismatches, self._nans, self._infinities = (
+            program.variable(initial, "i64") for initial in (-1, 0, 0, 0)
+        )
+
+    def _load(self, step: Step, offset: Lanes, *, ahead: bool = False) -> list[_Side]:
+        tiles = self._tiles if ahead else [replace(tile, ahead=None) for tile in self._tiles]
+        sides = zip(tiles, self._types, strict=True)
+        return [_Side.load(self._program, step, tile, offset, dtype, self._parts) for tile, dtype in sides]
+
+    def _whole_steps(self, offset: Lanes) -> Iterator[list[_Side]]:
+        program = self._program
+        with program.each(offset.like(_CHUNK), 2 * program.width) as index:
+            yield self._load(Step(index, program.width), offset, ahead=True)
+            yield self._load(Step(index + program.width, program.width), offset, ahead=program.width > 8)
+
+    def _compare_bits(self, offset: Lanes, count: Lanes) -> None:
+        program = self._program
+        if self._types[0] == self._types[1]:
+            with program.when(~self._changed.value):
+                bits = program.variable(0, stored_as(part_type(self._types[0])), program.width * self._parts)
+                for step in program.steps(count, program.width):
+                    actual, expected = self._load(step, offset)
+                    bits.value |= actual.codes ^ expected.codes
+                self._changed.value = bits.value.differs(0).any()
+
+    def measure(self, offset: Lanes, count: Lanes, rtol: Lanes, atol: Lanes, ulps: Lanes | None) -> None:
+        """Takes in any elements, in float64."""
+        program, totals = self._program, self._totals
+        for step in program.steps(count, program.width):
+            actual, expected = self._load(step, offset, ahead=True)
+            pairs = _Pairs.of(actual, expected, step.only(program.constant(1, "u1", step.width)))
+            error, size = _modulus(pairs.gaps), _modulus(pairs.wanted)
+            finite = [Variable(each) for each in (error, size, *pairs.found, *pairs.wanted)]
+            suspect = ~(size.multiply_add(-rtol, error) <= atol)  # beyond the tolerance, or not finite
+            with program.when((suspect | totals.sets_record(error, size)).any()):
+                wrong = Variable(suspect)
+                if ulps is not None:
+                    wrong.value &= _steps(error, size, self._coarser) > ulps * self._eps
+                with program.when((~error.is_finite()).any(), rare=True):
+                    special, lone_nan, lone_infinity = pairs.specials()
+                    self._nans.value += lone_nan.count()
+                    self._infinities.value += lone_infinity.count()
+                    wrong.value = select(special, lone_nan | lone_infinity, wrong.value)
+                    for part in finite:
+                        part.value = select(special, 0, part.value)
+                self._mismatches.value += wrong.value.count()
+                with program.when((self._first.value < 0) & wrong.value.any(), rare=True):
+                    self._first.value = offset + step.index + wrong.value.first()
+                totals.add_relative(finite[0].value, finite[1].value)
+            error, size, *parts = (each.value for each in finite)
+            totals.add(error, size, parts[: self._parts], parts[self._parts :])
+        self._compare_bits(offset, count)
+
+    def skim(self, offset: Variable, end: Lanes, tolerance: Tolerance) -> None:
+        """Takes in whole chunks, and moves `offset` on, for as long as float32 can tell all but their energies."""
+        program, totals = self._program, self._totals
+        assert self._coarser
+        records = Records(program, self._coarser, *totals.maxima())
+        sure = program.variable(1, "u1")
+        with program.repeat(lambda: sure.value & (offset.value + _CHUNK <= end)):
+            counts = program.variable(0, "i32", program.width)
+            for actual, expected in self._whole_steps(offset.value):
+                records.watch(actual.values, expected.values)
+                counts.value += tolerance.within(actual.values, expected.values).to("i32")
+            wrong = offset.value.like(_CHUNK) - counts.value.sum().to("i64")
+            sure.value = ~records.in_doubt() & (wrong.equals(0) | (self._first.value >= 0))
+            with program.when(sure.value & (wrong > 0) & ~tolerance.is_zero):
+                for actual, expected in self._whole_steps(offset.value):
+                    counts.value += tolerance.beyond(actual.values, expected.values).to("i32")
+                sure.value = counts.value.sum().equals(_CHUNK)
+            with program.when(sure.value):
+                sure.value = self._add_energies(offset.value)
+            with program.when(sure.value):
+                self._compare_bits(offset.value, offset.value.like(_CHUNK))
+                self._mismatches.value += wrong
+                offset.value += _CHUNK
+
+    def _add_energies(self, offset: Lanes) -> Lanes:
+        """Those of a finite chunk, unless this returns false. The product follows from the three sums of squares."""
+        program, totals = self._program, self._totals.energies
+        sums = [program.variable(0, "f64", program.width) for _ in range(3)]
+        for actual, expected in self._whole_steps(offset):
+            (found,), (wanted,) = actual.parts, expected.parts
+            for total, values in zip(sums, (wanted, found - wanted, found), strict=True):
+                total.value = values.multiply_add(values, total.value)
+        signal, error, energy = (total.value for total in sums)
+        added = (signal, error, energy, (signal + energy - error) * 0.5)
+        after = [total.value + each for total, each in zip(totals, added, strict=True)]
+        left, right = (Lanes.__add__(*after[side].halves()) for side in (0, 2))
+        alike = ~(left.at_least(right) > left.at_most(right) * _ALIKE_ENERGIES).any()
+        with program.when(alike):
+            for total, value in zip(totals, after, strict=True):
+                total.value = value
+        return alike
+
+    def results(self, start: Lanes) -> list[Lanes]:
+        counts = [each.value for each in (self._mismatches, self._nans, self._infinities)]
+        absolute, relative, steps = self._totals.maxima()
+        errors = [absolute, relative, steps / self._eps, *(energy.value.sum() for energy in self._totals.energies)]
+        return [self._changed.value.to("i64"), start + self._first.value, *counts, *errors]
 
 
 def _compare(
@@ -140,42 +263,19 @@ def _compare(
     ulps: Lanes,
     scale: Lanes,
 ) -> list[Lanes]:
-    layouts = (actual_type.float_format, expected_type.float_format)
-    part_count = 2 if Kind.COMPLEX in (actual_type.kind, expected_type.kind) else 1
-    totals = _Totals(program, coarser, scale if DOUBLE in layouts else None)
-    eps = coarser.eps if coarser else 1.0
-    first = Variable(count)
-    mismatches, nans, infinities = (program.variable(0, "i64") for _ in range(3))
-    changed_bits = program.variable(
-        actual_type != expected_type, stored_as(part_type(actual_type)), _WIDTH * part_count
-    )
-
+    types = (actual_type, expected_type)
+    tiles = [tile.streamed(count, without_branches=True) for tile in (actual_tile, expected_tile)]
+    work = _Pass(program, types, tiles, coarser, scale)
     rtol, atol = rtol.at_most(DOUBLE.max), atol.at_most(DOUBLE.max)
-
-    for step in program.steps(count, _WIDTH):
-        actual = _Side.load(program, step, actual_tile.streamed(count), actual_type, part_count)
-        expected = _Side.load(program, step, expected_tile.streamed(count), expected_type, part_count)
-        if actual_type == expected_type:
-            changed_bits.value |= actual.codes ^ expected.codes
-        pairs = _Pairs.of(actual, expected, step.only(program.constant(1, "u1", _WIDTH)))
-        error, size = _modulus(pairs.gaps), _modulus(pairs.wanted)
-        finite = [Variable(each) for each in (error, size, *pairs.found, *pairs.wanted)]
-        suspect = ~(size.multiply_add(-rtol, error) <= atol)  # beyond the tolerance, or not finite
-        with program.when((suspect | totals.sets_record(error, size)).any()):
-            wrong = Variable(suspect & (_steps(error, size, coarser) > ulps * eps) if by_ulps else suspect)
-            with program.when((~error.is_finite()).any(), rare=True):
-                special, lone_nan, lone_infinity = pairs.specials()
-                nans.value += lone_nan.count()
-                infinities.value += lone_infinity.count()
-                wrong.value = select(special, lone_nan | lone_infinity, wrong.value)
-                for part in finite:
-                    part.value = select(special, 0, part.value)
-            mismatches.value += wrong.value.count()
-            with program.when(first.value.equals(count) & wrong.value.any(), rare=True):
-                first.value = step.index + wrong.value.first()
-            totals.add_relative(finite[0].value, finite[1].value)
-        error, size, *parts = (each.value for each in finite)
-        totals.add(error, size, parts[:part_count], parts[part_count:])
-
-    changed = changed_bits.value.differs(0).any().to("i64")
-    return [changed, start + first.value, mismatches.value, nans.value, infinities.value, *totals.results(eps)]
+    screened = not by_ulps and all(t.is_float and t.float_format and t.float_format.fits_in(SINGLE) for t in types)
+    tolerance = Tolerance(rtol, atol)
+    offset, span = program.variable(0, "i64"), program.variable(_CHUNK if screened else _LONGEST_SPAN, "i64")
+    with program.repeat(lambda: offset.value < count):
+        work.measure(offset.value, span.value.at_most(count - offset.value), rtol, atol, ulps if by_ulps else None)
+        offset.value += span.value
+        if screened:
+            began = offset.value
+            work.skim(offset, count, tolerance)
+            # Data that the screen cannot settle, such as a mask of infinities, meets it less and less often.
+            span.value = select(offset.value > began, _CHUNK, (span.value * 2).at_most(_LONGEST_SPAN))
+    return work.results(start)

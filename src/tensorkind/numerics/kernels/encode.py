@@ -35,8 +35,7 @@ class Encoder:
             codes = (
                 self._float(self._to_precision(values, source)) if self.target.is_float else self._fit(values, source)
             )
-        codes = codes.to(stored_as(self.target))
-        return codes & (1 << self.target.bits) - 1 if self.target.is_integer and self.target.bits < 8 else codes
+        return stored_codes(codes, self.target)
 
     def report(self, step: Step, offset: Lanes) -> None:
         """Ends the kernel at the first lane that was refused."""
@@ -53,7 +52,7 @@ class Encoder:
 
     def _where_nan(self, values: Lanes, replacement: Operand, codes: Lanes) -> Lanes:
         result = Variable(codes)
-        with self.program.when(values.any_nan(), rare=True):
+        with self.program.when(values.may_have_nan(self.program.width), rare=True):
             result.value = select(values.is_nan(), replacement, codes)
         return result.value
 
@@ -99,9 +98,8 @@ class Encoder:
     def _small_whole(self, values: Lanes) -> Lanes:
         """The usual case of `_whole`, in fewer instructions."""
         offset = values.like(0) if self.zero_point is None else self.zero_point.to(values.element)
-        magic = 1.5 / NATIVE[values.element].eps  # a sum of this size keeps whole numbers in its low bits
         low, high = (offset.like(limit) - offset for limit in (self.target.min, self.target.max))
-        total = values.at_least(low).at_most(high) + magic + offset
+        total = values.at_least(low).at_most(high) + whole_number_magic(values) + offset
         return self._replace_nan(total.view(f"u{values.bits}"), values)
 
     def _to_precision(self, values: Lanes, source: DType) -> Lanes:
@@ -142,7 +140,7 @@ class Encoder:
         if usual and layout.exponent_bits == source.exponent_bits:
             # Infinity and the sign are in place already, so bfloat16 is the rounded top half.
             rounded = bits + self.rounder.increment(bits, source.bits - layout.bits, negative)
-            return select(values.is_nan(), bits | 1 << source.mantissa_bits - 1, rounded).top(stored_as(self.target))
+            return self._where_nan(values, bits | 1 << source.mantissa_bits - 1, rounded).top(stored_as(self.target))
 
         if not layout.signed and self.overflow == "saturate":
             codes = self._bounded(values.at_least(layout.min), negative, layout)
@@ -152,7 +150,7 @@ class Encoder:
         if layout.has_nan and layout.has_negative_zero:
             codes = self._where_nan(values, nan, codes)
         if layout.signed:
-            sign = bits.top(codes.element) >> codes.bits - layout.bits & 1 << layout.bits - 1
+            sign = self._sign_on_top(bits, codes.element) >> codes.bits - layout.bits & 1 << layout.bits - 1
             codes = codes | sign if layout.has_negative_zero else select(codes.equals(0), 0, codes | sign)
         else:
             below = values < 0 if layout.has_zero else values <= 0
@@ -164,6 +162,13 @@ class Encoder:
                 return self._where_nan(values, sign ^ self.nan_code, codes)
             return self._replace_nan(codes, values)
         return codes if layout.has_negative_zero else self._where_nan(values, nan, codes)
+
+    def _sign_on_top(self, bits: Lanes, element: str) -> Lanes:
+        """Narrower lanes whose top bit is the sign."""
+        if self.program.width > 8 or element != "u8":
+            return bits.top(element)
+        # Only AVX-512 picks bytes from several registers at once; the others narrow them best with saturation.
+        return bits.top("i32").at_least(-128).at_most(127).to(element)
 
     def _bounded(self, magnitude: Lanes, negative: Lanes, layout: FloatFormat) -> Lanes:
         """The codes of magnitudes, with overflow dealt with. NaN gives any code."""
@@ -217,6 +222,17 @@ class Encoder:
         if self.rounder.noise is not None:  # only here does it matter how far below the smallest step a value is
             fixed_point = fixed_point >> (wanted - possible).at_most(bits.bits - 1)
         return self.rounder.shift(fixed_point, possible, negative)
+
+
+def stored_codes(codes: Lanes, target: DType) -> Lanes:
+    """The low bits of each lane, as an array of the type holds them."""
+    codes = codes.to(stored_as(target))
+    return codes & (1 << target.bits) - 1 if target.is_integer and target.bits < 8 else codes
+
+
+def whole_number_magic(values: Lanes) -> Lanes:
+    """Adding this rounds a float to a whole number, which the sum keeps in its low bits."""
+    return values.like(1.5 / NATIVE[values.element].eps)
 
 
 def _nan_code(layout: FloatFormat) -> int:

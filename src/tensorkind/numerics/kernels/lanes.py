@@ -146,9 +146,11 @@ class Lanes:
     def is_nan(self) -> Lanes:
         return self.differs(self)
 
-    def any_nan(self) -> Lanes:
-        """One comparison tests two lanes."""
+    def may_have_nan(self, register: int) -> Lanes:
+        """Folds the lanes into two registers of that width, which one comparison tests. Infinities may cancel."""
         first, second = self.halves()
+        if first.width > register:
+            return (first + second).may_have_nan(register)
         return self.wrap(self.builder.fcmp_unordered("uno", first.value, second.value), "u1").any()
 
     def is_finite(self) -> Lanes:
@@ -211,6 +213,10 @@ class Lanes:
 
     def any(self) -> Lanes:
         return self._as_word().differs(0)
+
+    def any_bit(self) -> Lanes:
+        """Whether any of these integers is not zero."""
+        return Lanes.__or__(*self.halves()).any_bit() if self.width > 8 else self.differs(0).any()
 
     def count(self) -> Lanes:
         """How many of these truth values hold."""

@@ -7,7 +7,7 @@ from functools import cache
 from tensorkind.numerics.kernels import Kernel
 from tensorkind.numerics.kernels.build import build
 from tensorkind.numerics.kernels.lanes import Lanes
-from tensorkind.numerics.kernels.program import Memory, Program, Step, first_lanes
+from tensorkind.numerics.kernels.program import Memory, Program, Step
 
 _VECTOR_BYTES = 64
 
@@ -32,9 +32,9 @@ def _grouping(bits: int) -> tuple[str, str, list[int]]:
 
 
 def _packed_span(step: Step, start: Lanes, bits: int) -> tuple[Lanes, Lanes | None]:
-    """The first packed byte of a step, and the mask of its bytes."""
-    mask = None if step.remaining is None else first_lanes(step.remaining * bits + 7 >> 3, step.width * bits // 8)
-    return (start + step.index) * bits >> 3, mask
+    """The first packed byte of a step, and how many it has if it is the ragged last."""
+    size = None if step.remaining is None else step.remaining * bits + 7 >> 3
+    return (start + step.index) * bits >> 3, size
 
 
 def _pack(program: Program, bits: int, start: Lanes, count: Lanes, tile: Memory, packed: Memory) -> None:
@@ -48,15 +48,15 @@ def _pack(program: Program, bits: int, start: Lanes, count: Lanes, tile: Memory,
             joined = words.like(0)
             for place in range(words.bits // 8):
                 joined |= words >> place * (8 - bits) & (1 << bits) - 1 << place * bits
-        index, mask = _packed_span(step, start, bits)
-        packed.store(index, joined.view("u8").pick(used), mask)
+        index, size = _packed_span(step, start, bits)
+        packed.store(index, joined.view("u8").pick(used), size)
 
 
 def _unpack(program: Program, bits: int, start: Lanes, count: Lanes, tile: Memory, packed: Memory) -> None:
     item, word, used = _grouping(bits)
     for step in program.steps(count, len(used) * 8 // bits):
-        index, mask = _packed_span(step, start, bits)
-        data = packed.load(index, "u8", len(used), mask)
+        index, size = _packed_span(step, start, bits)
+        data = packed.load(index, "u8", len(used), size)
         places = [used.index(byte) if byte in used else len(used) for byte in range(_VECTOR_BYTES)]
         words = data.pick(places, data.like(0)).view(word)
         if bits > 8:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 from llvmlite import ir
 
-from tensorkind.numerics.kernels.lanes import Lanes, Operand, call_intrinsic, llvm_type
+from tensorkind.numerics.kernels.lanes import Lanes, Operand, call_intrinsic, llvm_type, select
 
 PREFETCH_DISTANCE = 8192  # bytes; hardware prefetchers stop at the end of a page
 _CACHE_LINE = 64
@@ -34,37 +34,57 @@ class Memory:
 
     builder: Any
     address: Any
-    is_long: Lanes | None = None
+    masked_from: int  # the bits of the narrowest element that the CPU can load and store under a mask
+    ahead: Lanes | None = None  # how many bytes to fetch ahead
+    always_fetches: bool = False
 
-    def streamed(self, count: Lanes) -> Memory:
-        """For reading `count` elements in order. A long run is unlikely to be in the cache, and is fetched ahead."""
-        return Memory(self.builder, self.address, count > _LONG_RUN)
+    def streamed(self, count: Lanes, *, without_branches: bool = False) -> Memory:
+        """For reading `count` elements in order. A long run is unlikely to be in the cache, and is fetched ahead.
 
-    def load(self, index: Lanes, element: str, width: int = 0, mask: Lanes | None = None) -> Lanes:
-        """Lanes outside `mask` are not read, and hold zero."""
+        Without branches, a short run fetches what it reads anyway. That suits a loop that is short of registers.
+        """
+        ahead = select(count > _LONG_RUN, count.like(PREFETCH_DISTANCE), 0)
+        return replace(self, ahead=ahead, always_fetches=without_branches)
+
+    def load(self, index: Lanes, element: str, width: int = 0, count: Lanes | None = None) -> Lanes:
+        """Lanes from `count` on are not read, and hold zero."""
         pointer = self._pointer(index, element, width)
-        if mask is None:
+        if count is None:
             self._prefetch(index, element, width)
             return index.wrap(self.builder.load(pointer, align=1), element)
-        zeros = mask.like(0, element)
-        arguments = [pointer, _UNALIGNED, mask.value, zeros.value]
+        zeros = index.like(0, element).spread(width)
+        if zeros.bits < self.masked_from:
+            slot = _zeroed_slot(self.builder, zeros.value.type)
+            self._copy(slot, pointer, count * (zeros.bits // 8))
+            return zeros.wrap(self.builder.load(slot))
+        arguments = [pointer, _UNALIGNED, _first_lanes(count, width).value, zeros.value]
         return zeros.wrap(call_intrinsic(self.builder, f"masked.load.{zeros.suffix}.p0", zeros.value.type, arguments))
 
-    def store(self, index: Lanes, values: Lanes, mask: Lanes | None = None) -> None:
+    def store(self, index: Lanes, values: Lanes, count: Lanes | None = None) -> None:
+        """Lanes from `count` on are not written."""
         pointer = self._pointer(index, values.element, values.width)
-        if mask is None:
+        if count is None:
             self.builder.store(values.value, pointer, align=1)
+        elif values.bits < self.masked_from:
+            slot = _zeroed_slot(self.builder, values.value.type)
+            self.builder.store(values.value, slot)
+            self._copy(pointer, slot, count * (values.bits // 8))
         else:
-            arguments = [values.value, pointer, _UNALIGNED, mask.value]
+            arguments = [values.value, pointer, _UNALIGNED, _first_lanes(count, values.width).value]
             call_intrinsic(self.builder, f"masked.store.{values.suffix}.p0", ir.VoidType(), arguments)
 
-    def store_result(self, index: Lanes, values: Lanes, mask: Lanes | None = None) -> None:
+    def _copy(self, target: Any, source: Any, size: Lanes) -> None:
+        """Stands in for a mask, which LLVM would replace with a branch for every lane."""
+        ends = [self.builder.bitcast(end, llvm_type("u8").as_pointer()) for end in (target, source)]
+        call_intrinsic(self.builder, "memcpy.p0.p0.i64", ir.VoidType(), [*ends, size.value, ir.IntType(1)(0)])
+
+    def store_result(self, index: Lanes, values: Lanes, count: Lanes | None = None) -> None:
         """`store`, for a long run. Far into a result, lines go past the cache and are not read before being written.
 
         Such stores are weakly ordered, until the lock that Python takes when the kernel returns.
         """
-        if mask is not None:
-            self.store(index, values, mask)
+        if count is not None:
+            self.store(index, values, count)
             return
         pointer = self._pointer(index, values.element, values.width)
         aligned = (index.wrap(self.builder.ptrtoint(pointer, index.value.type)) & _ARRAY_ALIGNMENT - 1).equals(0)
@@ -79,11 +99,11 @@ class Memory:
     def _prefetch(self, index: Lanes, element: str, width: int) -> None:
         """Asks for the vector that the loop will reach a little later. Addresses past the end are harmless."""
         size = int(element[1:]) // 8
-        if self.is_long is None or size < 4:  # narrower data arrives fast enough
+        if self.ahead is None or size < 4:  # narrower data arrives fast enough
             return
-        with self.builder.if_then(self.is_long.value):
+        with nullcontext() if self.always_fetches else self.builder.if_then((self.ahead > 0).value):
             for line in range(0, width * size, _CACHE_LINE):
-                pointer = self._pointer(index * size + (PREFETCH_DISTANCE + line), "u8", 0)
+                pointer = self._pointer(index * size + self.ahead + line, "u8", 0)
                 call_intrinsic(self.builder, "prefetch.p0", ir.VoidType(), [pointer, *_READ_DATA_INTO_L2])
 
     def _pointer(self, index: Lanes, element: str, width: int) -> Any:
@@ -113,7 +133,7 @@ def lane_numbers(scalar: Lanes, width: int) -> Lanes:
     return scalar.wrap(llvm_type("i32", width)(list(range(width))), "i32")
 
 
-def first_lanes(count: Lanes, width: int) -> Lanes:
+def _first_lanes(count: Lanes, width: int) -> Lanes:
     return lane_numbers(count, width) < count.to("i32")
 
 
@@ -125,23 +145,18 @@ class Step:
     width: int
     remaining: Lanes | None = None
 
-    @property
-    def mask(self) -> Lanes | None:
-        return None if self.remaining is None else first_lanes(self.remaining, self.width)
-
     def load(self, memory: Memory, element: str, offset: Operand = 0) -> Lanes:
-        return memory.load(self.index + offset, element, self.width, self.mask)
+        return memory.load(self.index + offset, element, self.width, self.remaining)
 
     def store(self, memory: Memory, values: Lanes, offset: Operand = 0) -> None:
-        memory.store(self.index + offset, values, self.mask)
+        memory.store(self.index + offset, values, self.remaining)
 
     def store_result(self, memory: Memory, values: Lanes, offset: Lanes) -> None:
-        memory.store_result(self.index + offset, values, self.mask)
+        memory.store_result(self.index + offset, values, self.remaining)
 
     def only(self, condition: Lanes) -> Lanes:
         """`condition`, but false past the end."""
-        mask = self.mask
-        return condition if mask is None else condition & mask
+        return condition if self.remaining is None else condition & _first_lanes(self.remaining, self.width)
 
     def split(self, parts: int) -> Step:
         """The same step through elements that each consist of several parts."""
@@ -155,6 +170,9 @@ class Program:
         self.builder = builder
         # Without these instructions LLVM calls a helper that the process may not have.
         self.converts_half = "+f16c" in cpu_features or builder.module.triple.startswith(("aarch64", "arm64"))
+        # The 32-bit lanes of a register, or of two that are narrower than AVX2's. More running totals would spill.
+        self.width = 16 if "+avx512f" in cpu_features else 8
+        self._masked_from = 8 if "+avx512bw" in cpu_features else 32 if "+avx2" in cpu_features else 128
         self._end = builder.append_basic_block("end")
         self._refused = self.variable(-1, "i64")
 
@@ -164,8 +182,11 @@ class Program:
     def variable(self, number: float, element: str, width: int = 0) -> Variable:
         return Variable(self.constant(number, element, width))
 
+    def memory(self, address: Any) -> Memory:
+        return Memory(self.builder, address, self._masked_from)
+
     def scratch(self, element: str, count: int) -> Memory:
-        return Memory(self.builder, _zeroed_slot(self.builder, llvm_type(element, count)))
+        return self.memory(_zeroed_slot(self.builder, llvm_type(element, count)))
 
     @contextmanager
     def when(self, condition: Lanes, *, rare: bool = False) -> Iterator[None]:

@@ -12,8 +12,6 @@ from tensorkind.numerics.kernels.decode import DOUBLE, as_double, decode, stored
 from tensorkind.numerics.kernels.lanes import Lanes, select
 from tensorkind.numerics.kernels.program import Memory, Program, Variable
 
-_WIDTH = 16
-
 
 @cache
 def stats_kernel(dtype: DType) -> Kernel:
@@ -42,13 +40,13 @@ def _stats(
         pivot = select(pivot.is_finite(), pivot, 0)
     centre, centre_residue = as_double(pivot, dtype)
 
-    low, high = Variable(pivot.spread(_WIDTH)), Variable(pivot.spread(_WIDTH))
+    low, high = Variable(pivot.spread(program.width)), Variable(pivot.spread(program.width))
     nans, infinities, zeros = (program.variable(0, "i64") for _ in range(3))
-    total, squares = (program.variable(0, "f64", _WIDTH) for _ in range(2))
-    for step in program.steps(count, _WIDTH):
+    total, squares = (program.variable(0, "f64", program.width) for _ in range(2))
+    for step in program.steps(count, program.width):
         values = decode(program, step.load(tile.streamed(count), stored_as(dtype)), dtype)
         zeros.value += step.only(values.equals(0)).count()
-        usable = Variable(select(step.only(program.constant(1, "u1", _WIDTH)), values, pivot))
+        usable = Variable(select(step.only(program.constant(1, "u1", program.width)), values, pivot))
         if dtype.is_float:
             with program.when((~values.is_finite()).any(), rare=True):
                 nans.value += values.is_nan().count()
