@@ -216,7 +216,10 @@ class Lanes:
 
     def any_bit(self) -> Lanes:
         """Whether any of these integers is not zero."""
-        return Lanes.__or__(*self.halves()).any_bit() if self.width > 8 else self.differs(0).any()
+        if self.width <= 8:
+            return self.differs(0).any()
+        first, second = self.halves()
+        return (first | second).any_bit()
 
     def count(self) -> Lanes:
         """How many of these truth values hold."""
