@@ -24,7 +24,9 @@ shares = st.floats(0, 1)
 def output_errors(draw):
     whole = draw(decibels)
     choice = {"rows": 100, "top1": draw(shares), "kl": draw(shares), "regret": draw(st.floats(0, 0.2))}
-    survival = Survival(whole, whole - draw(st.floats(0, 40)), draw(decibels), is_surely_choice=draw(st.booleans()))
+    survival = Survival(
+        whole, *[whole - draw(st.floats(0, 40))] * 2, draw(decibels), is_surely_choice=draw(st.booleans())
+    )
     survival = replace(survival, **choice) if draw(st.booleans()) else survival
     snr = whole + draw(st.floats(0, 40))
     varies = draw(st.sampled_from([True, True, True, False]))
@@ -40,6 +42,7 @@ backgrounds = st.builds(
     may_flip=st.booleans(),
     witnesses=st.lists(output_errors(), max_size=2),
     is_decided=st.booleans(),
+    is_ranged=st.booleans(),
     is_mostly_clipped=st.booleans(),
 )
 
@@ -60,7 +63,7 @@ def one_quantised_operator(expected, fault, step, *, is_invented=False):
     status = judge_operator(replace(own, unequal=1, is_exercised=True), Rounding(step), [], is_mirrored=True)
     db = 10 * math.log10(variation / error.total)
     background = Background(8, is_invented, frozenset([status]))
-    ruling = judge_output(OutputError(Survival(db, db, db), db, db, 1), background, Tolerance())
+    ruling = judge_output(OutputError(Survival(db, db, db, db), db, db, 1), background, Tolerance())
     return verdict_of([ruling.verdict], [status], is_identical=False)
 
 

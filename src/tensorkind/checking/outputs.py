@@ -8,12 +8,13 @@ from tensorkind.checking.inputs.dataset import Dataset
 from tensorkind.checking.inspection.background import with_inspection
 from tensorkind.checking.inspection.causes import causes_in
 from tensorkind.checking.inspection.inspect import Inspection
-from tensorkind.checking.judging.outputs import Background, Ruling, judge_output
+from tensorkind.checking.judging.outputs import Background, Ruling, cannot_hold_scores, judge_output
 from tensorkind.checking.judging.status import Verdict
 from tensorkind.checking.masks import without_masks
 from tensorkind.checking.measuring.figures import OutputError
 from tensorkind.checking.measuring.output_loss import OutputLoss, Watched
 from tensorkind.checking.measuring.precision import Lineage, lineages
+from tensorkind.checking.measuring.ranges import holds_scores
 from tensorkind.checking.pairing.pairs import Pair
 from tensorkind.checking.results import OutputResult
 from tensorkind.checking.settings import Tolerance
@@ -71,7 +72,11 @@ class OutputJudge:
         is_random = are_known and bool(ours.chance) != bool(theirs.chance)
         known = Background(min(bits), self._dataset.is_invented, is_seen=is_seen, is_random=is_random)
         if not self._inspection:
-            return known
+            is_lost = cannot_hold_scores(pair.candidate.grid.step) and pair.reference.grid != pair.candidate.grid
+            is_lost = is_lost and any(
+                holds_scores(s.graph, name) for s, name in zip(self._sides, pair.names, strict=True)
+            )
+            return replace(known, loss_db=0.0) if is_lost else known
         found = with_inspection(known, pair, self._inspection, self._untouched[: len(self._inspection.seen)])
         return replace(found, is_seen=found.is_seen or (is_seen and not found.statuses))
 
@@ -104,7 +109,11 @@ class OutputJudge:
         if background.is_fused and (not ruling.verdict.passes or background.is_rounded):
             yield Cause("fused", "the difference shows only in the fused graph: exposing inner tensors removes it")
         if ruling.is_untested:
-            yield Cause("untested", "invented inputs overshoot the quantised ranges, so its loss here says nothing")
+            yield Cause(
+                "untested", "it is lost to clipping here; only real inputs can show whether the ranges are wrong"
+            )
+        elif ruling.verdict is Verdict.INCONCLUSIVE and error.varies and error.candidate_varies and error.has_numbers:
+            yield Cause("unjudged", "its error could be rounding or a fault, and no look at the operators tells which")
         elif ruling.verdict is Verdict.INCONCLUSIVE:
             state = "NaN" if not error.has_numbers else "empty" if not loss.sums.numbers else "constant"
             where = "in the candidate" if error.varies else "on both sides"
@@ -125,6 +134,12 @@ def lost_output(name: str) -> OutputResult:
 
 def lost_signature(key: str) -> OutputResult:
     return _absent(key, f"the candidate has no signature {key!r}; --signature KEY checks one alone")
+
+
+def misshapen_tensor(name: str) -> OutputResult:
+    """One that a dump holds under the model's own name."""
+    cause = Cause("shape", "the dump holds it in a shape or type that does not correspond to the model's")
+    return OutputResult(name, name, Verdict.DIFFER, False, math.nan, math.nan, "the same shape", causes=(cause,))
 
 
 def _absent(name: str, text: str) -> OutputResult:

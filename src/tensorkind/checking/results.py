@@ -57,7 +57,7 @@ class OutputResult:
 
 @dataclass(frozen=True)
 class TensorRange:
-    """A tensor that the candidate quantises, on the first samples that were examined."""
+    """A tensor that only one side quantises so, on the first samples that were examined."""
 
     op: str
     reference: str
@@ -69,7 +69,7 @@ class TensorRange:
     clipped_share: float
     snr_db: float  # its variation against what this quantisation alone takes from it
     is_clipped: bool  # clipping takes more than rounding
-    is_lost: bool  # it lies wholly below a step, or is an input that is clipped within the range asked for
+    is_lost: bool  # it lies wholly below a step, or is clipped within a range that is known without data
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from tensorkind.checking.judging.outputs import verdict_of
 from tensorkind.checking.measuring.choices import Form, choice_of
 from tensorkind.checking.measuring.output_loss import Watched
 from tensorkind.checking.measuring.sampling import Losses, measure_outputs
-from tensorkind.checking.outputs import OutputJudge, lost_output
+from tensorkind.checking.outputs import OutputJudge, lost_output, misshapen_tensor
 from tensorkind.checking.request import Request
 from tensorkind.checking.results import Result
 from tensorkind.checking.sides.opening import RecordingFile, open_sides
@@ -84,7 +84,12 @@ class Session:
         judge = OutputJudge(sides, plan.dataset, request.tolerance, inspection, untouched)
         outputs = list(judge.results(watched, losses.outputs))
         lost, unpaired = _left_over(plan, sides, inspection)
-        outputs += map(lost_output, lost)
+        misshapen = [name for name in unpaired if inspection and all(name in s.observed for s in inspection.structures)]
+        outputs += [
+            *map(lost_output, lost),
+            *map(misshapen_tensor, misshapen if any(s.recorded for s in sides) else ()),
+        ]
+        unpaired = [name for name in unpaired if all(name != output.reference for output in outputs)]
         layers = tuple(layers_of(inspection)) if inspection else ()
         is_identical = all(output.identical for output in outputs) and all(
             layer.status.is_healthy and layer.accumulated_snr_db == np.inf for layer in layers
@@ -123,7 +128,9 @@ class Session:
         if is_asked and not any(each.choice and each.choice.is_sure for each in watched):
             watched = found(is_asked=True)
         forms = {each.choice.form for each in watched if each.choice}
-        if (is_asked and not forms) or (request.tolerance.max_kl is not None and forms <= {Form.INDEX, Form.BINARY}):
+        if (is_asked and not forms) or (
+            request.tolerance.max_kl is not None and not forms & {Form.LOGITS, Form.PROBABILITIES}
+        ):
             needed = "scores for classes" if forms else "a choice among classes"
             raise InputError(f"No output of {graphs[0].label} is {needed}, as --labels, --min-top1 and --max-kl need.")
         if request.labels is None:

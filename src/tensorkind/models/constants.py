@@ -34,7 +34,9 @@ class Constant:
     code_limits: tuple[float, float] = (-np.inf, np.inf)
     is_scaled: bool = True  # if not, the model does not say what its integers stand for
     slot: Hashable = None  # names the stored tensor for Graph.with_constants, if it is a plain float one
-    factor: float = 1.0  # `values` over that tensor's
+    is_rounded: bool = False  # to less than float32
+    is_rearranged: bool = False  # its reader gets it in another layout
+    factor: Array | float = 1.0  # `values` over that tensor's
 
     @classmethod
     def decode(cls, stored: Array, spec: TensorSpec, slot: Hashable = None) -> "Constant | None":
@@ -57,10 +59,11 @@ class Constant:
                 step=step * form.smallest_positive * _SUBNORMAL_STEPS,
                 eps=form.eps,
                 slot=None if scales else slot,
+                is_rounded=element.bits < 32,
             )
         # Quantisers often leave the lowest code unused.
         limits = element.min + (element.min < 0), element.max
-        return cls(values, Use.OTHER, step, _FLOAT32_EPS, stored, limits, is_scaled=scales is not None)
+        return cls(values, Use.OTHER, step, _FLOAT32_EPS, stored, limits, is_scaled=scales is not None, is_rounded=True)
 
     def stored_as(self, spec: TensorSpec) -> "Constant":
         """After the graph itself has rounded it to a narrower type."""
@@ -103,7 +106,11 @@ def as_affine(kind: str, constant: Constant, *, is_first: bool) -> list[Constant
         with np.errstate(over="ignore", invalid="ignore"):
             inverse = np.asarray(1 / constant.values)
             step = constant.step * inverse * inverse
-        return [Constant(inverse, Use.GAIN, step, constant.eps, is_scaled=constant.is_scaled)]
+        return [
+            Constant(
+                inverse, Use.GAIN, step, constant.eps, is_scaled=constant.is_scaled, is_rounded=constant.is_rounded
+            )
+        ]
     return [constant]
 
 
@@ -112,10 +119,14 @@ def batch_normalization(
 ) -> list[Constant]:
     with np.errstate(divide="ignore", invalid="ignore"):
         spread = variance.values + np.float32(epsilon)
-        gain = scale.values / np.sqrt(spread)
-        step = scale.step / np.sqrt(spread) + np.abs(gain) * variance.step / (2 * spread)
+        factor = 1 / np.sqrt(spread)
+        gain = scale.values * factor
+        # A variance may have been rounded up from anywhere down to 0.
+        least = np.maximum(spread - variance.step / 2, np.float32(epsilon))
+        step = scale.step * factor + 2 * np.abs(scale.values) * (1 / np.sqrt(least) - factor)
+    is_rounded = scale.is_rounded or variance.is_rounded
     return [
         mean.used_as(Use.OFFSET, -1),
-        Constant(gain, Use.GAIN, step, scale.eps + variance.eps),
+        Constant(gain, Use.GAIN, step, scale.eps + variance.eps, slot=scale.slot, is_rounded=is_rounded, factor=factor),
         bias.used_as(Use.OFFSET),
     ]

@@ -195,7 +195,7 @@ class Graph(ABC):
                 if is_moved and spec.quantization and spec.quantization.axis is not None:
                     return None
                 constant = constant.stored_as(spec)
-        return constant
+        return constant and replace(constant, is_rearranged=any(each.role is Role.LAYOUT for each in passed))
 
     def has_effects(self, operator: Operator) -> bool:
         """Whether an operator must run though nothing reads its outputs."""

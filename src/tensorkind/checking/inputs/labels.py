@@ -15,6 +15,8 @@ from tensorkind.errors import InputError
 from tensorkind.files.store import load, peek
 from tensorkind.numerics.arrays import Array, as_array
 
+_CLASSES = {Form.INDEX: np.inf, Form.RANKING: np.inf, Form.BINARY: 2, Form.FLAGS: 2}
+
 
 def _read(labels: Data, count: int) -> tuple[Array, str]:
     if not isinstance(labels, str | os.PathLike):
@@ -36,7 +38,7 @@ def with_labels(outputs: Sequence[Watched], examples: Sequence[Array], labels: D
         if not (choice := watched.choice):
             continue
         rows = choice.picks(example).size
-        classes = {Form.INDEX: np.inf, Form.BINARY: 2}.get(choice.form) or example.shape[choice.axis]
+        classes = _CLASSES.get(choice.form) or example.shape[choice.axis]
         is_one_hot = values.shape[-1:] == (classes,) and values.size == count * rows * classes
         indices = values.argmax(-1) if is_one_hot else values.astype(np.int64)
         if indices.size == count * rows:

@@ -7,11 +7,13 @@ from dataclasses import replace
 from tensorkind.checking.inspection.findings import Finding
 from tensorkind.checking.inspection.inspect import Inspection
 from tensorkind.checking.judging.outputs import Background
+from tensorkind.checking.judging.thresholds import RANGES_SHARE
 from tensorkind.checking.measuring.output_loss import error_in
 from tensorkind.checking.measuring.ranges import RangeUse
 from tensorkind.checking.pairing.likeness import likeness
 from tensorkind.checking.pairing.pairs import Names, Pair
 from tensorkind.checking.sides.protocol import Seen
+from tensorkind.dtypes import Kind
 from tensorkind.models.graph import PRODUCTS, Role
 
 
@@ -37,6 +39,8 @@ def with_inspection(known: Background, pair: Pair, inspection: Inspection, untou
         return known
     uses = [use for use in ranges_behind(pair, inspection.ranges, inspection) if use.variation]
     clipping, rounding = (sum(getattr(use, loss) / use.variation for use in uses) for loss in ("clipping", "rounding"))
+    noise = sum(each.own.error.total / each.own.variation for each in behind.values() if each.own.variation)
+    is_requantized = any(each.group.pair.reference.grid.step for each in behind.values())
     plain, exposed = (likeness(pair, results).snr_db for results in (untouched, inspection.seen))
     witnesses, is_decided = _before_last_step(pair, inspection)
     statuses = frozenset(finding.status for finding in behind.values())
@@ -48,6 +52,7 @@ def with_inspection(known: Background, pair: Pair, inspection: Inspection, untou
         may_flip=any(_may_flip(finding, inspection) for finding in behind.values()),
         witnesses=[error_in(witness, inspection.seen) for witness in witnesses] if plain < math.inf else (),
         is_decided=is_decided,
+        is_ranged=is_requantized or clipping + rounding >= RANGES_SHARE * noise,
         is_mostly_clipped=clipping > rounding,
         loss_db=inspection.loss_db.get(pair.reference.name, math.inf),
         exposed_gain_db=exposed - plain if exposed > plain else 0.0,
@@ -79,7 +84,7 @@ def _before_last_step(output: Pair, inspection: Inspection) -> tuple[list[Pair],
             witnesses[pair.names] = pair
         elif pair.names not in visited:
             visited.add(pair.names)
-            is_decided |= _may_flip(finding, inspection)
+            is_decided |= _may_flip(finding, inspection) and pair.coarser.dtype.kind is not Kind.BOOL
             if finding.group.has(Role.CURVE, Role.SOFTMAX):
                 is_curved = True
                 witnesses |= {read.names: read for read in finding.group.reads}

@@ -7,10 +7,11 @@ from dataclasses import replace
 from tensorkind.checking.inspection.findings import Finding
 from tensorkind.checking.judging.status import Status
 from tensorkind.checking.pairing.groups import Group
-from tensorkind.checking.pairing.pairs import Pair
+from tensorkind.checking.pairing.pairs import End, Pair
 from tensorkind.checking.pairing.structure import Span, Structure, Structures
 from tensorkind.models.graph import PRODUCTS
 
+_LET_NEGATIVES_THROUGH = ("leakyrelu", "prelu", "elu", "selu", "gelu", "hardswish", "mish", "tanh")
 _KEEP_UNBOUNDED = ("add", "sub", "batchnormalization")
 _FARTHEST_PRODUCT = 8  # operators; a normalisation and a residual sum are all that usually lies between
 
@@ -61,13 +62,24 @@ def _clamp(span: Span, structure: Structure) -> tuple[float, float] | None:
 
 
 def _different_clamps(group: Group, structures: Structures) -> str | None:
-    """Within the range that both sides hold: a quantiser drops an activation that its range makes needless."""
+    """A quantiser drops a clamp that its own range makes needless. It never adds one."""
     ours, theirs = map(_clamp, group.spans, structures)
+    pair = group.pair
+    if theirs and pair.candidate.grid.limits[0] == 0 and (last := group.spans[0].working[-1:]) and not ours:
+        is_lost = len(group.spans[1].working) == 1 and len(group.spans[0].having(*PRODUCTS)) == 1
+        if is_lost and last[0].kind in _LET_NEGATIVES_THROUGH:
+            return f"its range starts at 0, as after a ReLU, and the reference applies {last[0].type}"
     if ours is None or theirs is None:
         return None
-    (low, high), step = group.pair.limits, group.pair.coarser.step
-    ends = [[min(max(bound, low), high) for bound in bounds] for bounds in (ours, theirs)]
-    if all(math.isclose(a, b, rel_tol=group.pair.coarser.eps, abs_tol=step) for a, b in zip(*ends, strict=True)):
+
+    def is_kept(bounds: tuple[float, float], other: tuple[float, float], end: End) -> bool:
+        slack = [
+            max(pair.coarser.step, pair.coarser.eps * abs(bound)) if math.isfinite(bound) else 0 for bound in bounds
+        ]
+        low, high = max(other[0], end.grid.limits[0]), min(other[1], end.grid.limits[1])
+        return low >= bounds[0] - slack[0] and high <= bounds[1] + slack[1]
+
+    if is_kept(ours, theirs, pair.candidate) and is_kept(theirs, ours, pair.reference):
         return None
     said = [
         "not clamped" if bounds == (-math.inf, math.inf) else f"clamped to {bounds[0]:g} to {bounds[1]:g}"

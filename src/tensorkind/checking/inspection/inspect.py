@@ -9,7 +9,7 @@ from tensorkind.checking.inspection.causes import Explanation, explanations
 from tensorkind.checking.inspection.declared import with_declared_differences
 from tensorkind.checking.inspection.findings import Examiner, Finding
 from tensorkind.checking.judging.operators import is_tolerated
-from tensorkind.checking.judging.outputs import is_below_a_step
+from tensorkind.checking.judging.outputs import is_below_a_step, is_cut_down
 from tensorkind.checking.judging.status import Status
 from tensorkind.checking.measuring.cuts import Cuts, lead_of
 from tensorkind.checking.measuring.ranges import RangeUse, loss_without, range_uses
@@ -19,7 +19,7 @@ from tensorkind.checking.pairing.pairs import Names, Pair
 from tensorkind.checking.pairing.search import pair_tensors
 from tensorkind.checking.pairing.structure import Structure, Structures
 from tensorkind.checking.settings import Tolerance
-from tensorkind.checking.sides.protocol import Sample, Seen, Sides, Values, both
+from tensorkind.checking.sides.protocol import REFERENCE, Sample, Seen, Sides, Values, both
 
 _KEPT_BYTES = 1 << 23  # of inner tensors; those of later samples are computed again whenever they are needed
 
@@ -32,7 +32,7 @@ class Inspection:
     explanations: Mapping[Names, Explanation]
     accumulated_db: Mapping[Names, float]
     ranges: Sequence[RangeUse]
-    ruined: Sequence[RangeUse]  # those that lie below a step, and inputs clipped within the range that the user gave
+    ruined: Sequence[RangeUse]  # those that lie below a step, or are clipped within a range that is known
     loss_db: Mapping[str, float]  # what is left of each of the reference's outputs if only those are lost
     seen: Seen  # for the first samples
 
@@ -61,7 +61,9 @@ def inspect(
         pairs = pair_tensors(structures, seen, given, partial(_realigned, cuts, samples, seen))
         examiner = Examiner(cuts, seen, leads, tolerance)
         found = {each.group.pair.names: each for each in examiner.examine(groups_of(structures, pairs))}
-        found, pairs = without_false_pairs(found, pairs, given, structures, examiner)
+        # A dump that uses a model's own name for a tensor means that tensor.
+        by_name = [pair for pair in pairs if len(set(pair.names)) == 1 and not all(s.graph.operators for s in sides)]
+        found, pairs = without_false_pairs(found, pairs, [*given, *by_name], structures, examiner)
         findings = {
             each.group.pair.names: replace(each, status=Status.CLOSE)
             if each.status is Status.FAULT and not each.chance and is_tolerated(each.own, tolerance)
@@ -74,8 +76,11 @@ def inspect(
     ruined = [
         use
         for use in ranges
+        if use.side == REFERENCE
         if is_below_a_step(use.width, use.grid.step, could_grow=is_invented and use.is_bounded)
         or (use.clipped and use.name in ranged)
+        # The range of a model's final scores is known without any data.
+        or (use.is_bounded and structures[0].is_output(use.name) and is_cut_down(use.clipping, use.variation))
     ]
     loss_db = loss_without(ruined, [pair.reference.name for pair in outputs], cuts, samples, seen)
     accumulated = {names: likeness(finding.group.pair, seen).snr_db for names, finding in findings.items()}

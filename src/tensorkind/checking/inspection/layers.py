@@ -13,7 +13,9 @@ from tensorkind.numerics.measures import decibels
 
 
 def layers_of(inspection: Inspection) -> Iterator[Layer]:
-    clipped = {u.pair.names: u.clipped / max(u.spread.count, 1) for u in inspection.ranges if u.name == u.pair.names[0]}
+    clipped = {
+        u.pair.names: u.clipped / max(u.spread.count, 1) for u in inspection.ranges if u.name == u.pair.names[u.side]
+    }
     for names, finding in inspection.findings.items():
         group, own, explanation = finding.group, finding.own, inspection.explanations[names]
         main = explanation.culprit or group.spans[group.shown].main
@@ -42,9 +44,9 @@ def layers_of(inspection: Inspection) -> Iterator[Layer]:
 def tensor_range(use: RangeUse, inspection: Inspection) -> TensorRange:
     return TensorRange(
         op=use.group.spans[use.group.shown].main.type if use.group else "input",
-        reference=use.name,
+        reference=use.pair.reference.name if use.side else use.name,
         candidate=use.pair.candidate.name,
-        is_part=use.name != use.pair.reference.name,
+        is_part=use.name != use.pair.names[use.side],
         real=(float(use.spread.min), float(use.spread.max)),
         quantized=use.grid.limits,
         step=use.grid.step,

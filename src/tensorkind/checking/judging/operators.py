@@ -64,7 +64,11 @@ def allowance(own: OwnError, rounding: Rounding) -> tuple[float, float]:
         most = limit.FLOAT_NOISE_SHARE * size
         noise, noise_peak = min(noise, most), noise_peak * min(1, most / noise if noise else 1)
     credited = min(step, limit.CREDITED_STEP_SHARE * size) if size >= limit.FAINTEST_STEPS * step else step
-    rms = limit.KERNEL_STEPS * (credited + rounding.finer_step) + relative * (carried + size) + floor
+    rms = (
+        limit.KERNEL_STEPS * (credited * (1 + rounding.is_shared_grid) + rounding.finer_step)
+        + relative * (carried + size)
+        + floor
+    )
     peak = relative * (own.sensitivity.peak + own.signal.peak) + limit.PEAK_OVER_RMS * floor
     chance = 1 + limit.CHANCE / math.sqrt(count)
     return (

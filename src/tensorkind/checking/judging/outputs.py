@@ -6,9 +6,19 @@ from dataclasses import dataclass
 
 from tensorkind.checking.judging import thresholds as limit
 from tensorkind.checking.judging.status import Status, Verdict
-from tensorkind.checking.measuring.figures import OutputError, Survival
+from tensorkind.checking.judging.survival import (
+    against_variation,
+    as_a_whole,
+    least_top1,
+    lost_on_invented,
+    lost_on_real,
+    parts_gone,
+    picks_lost,
+)
+from tensorkind.checking.measuring.figures import OutputError
 from tensorkind.checking.measuring.precision import FULL_PRECISION
 from tensorkind.checking.settings import Tolerance
+from tensorkind.numerics.measures import decibels
 
 
 @dataclass(frozen=True)
@@ -23,7 +33,8 @@ class Background:
     may_flip: bool = False  # a comparison, a sort or the like reads values that rounding has moved
     # The tensors before a last softmax, curve or decision, which makes much of a little noise; nothing if it has none.
     witnesses: Sequence[OutputError] = ()
-    is_decided: bool = False  # that last step is a decision
+    is_decided: bool = False  # that last step sorts or selects, and rounding may have changed how
+    is_ranged: bool = False  # calibrated ranges, rather than rounded weights, cause a fair part of its noise
     is_mostly_clipped: bool = False  # clipping takes more from the tensors than rounding does
     loss_db: float = math.inf  # what is left of it if only the tensors that lie below a step are lost
     exposed_gain_db: float = 0.0  # how much its error shrinks when inner tensors are exposed
@@ -52,19 +63,26 @@ class Ruling:
 
 def is_below_a_step(width: float, step: float, *, could_grow: bool) -> bool:
     """`could_grow` if these are scores on invented inputs, which real ones would take anywhere from 0 to 1."""
-    return 0 < width <= step * (1 + limit.SLIGHT_PEAK_SHARE) and not (could_grow and step < 1 / 2)
+    return 0 < width <= step * (1 + limit.SLIGHT_PEAK_SHARE) and (cannot_hold_scores(step) or not could_grow)
+
+
+def cannot_hold_scores(step: float) -> bool:
+    """Whether a grid is too coarse for anything from 0 to 1."""
+    return step >= 1 / 2
+
+
+def is_cut_down(clipping: float, variation: float) -> bool:
+    """Whether clipping alone takes half of a signal."""
+    return decibels(variation, clipping) < limit.SIGNAL_GONE_DB
 
 
 def judge_output(error: OutputError, background: Background, tolerance: Tolerance) -> Ruling:
-    if error.shape_conflict or error.nonfinite or background.is_random:
-        rule = (
-            "the same shape"
-            if error.shape_conflict
-            else "the same NaNs and infinities"
-            if error.nonfinite
-            else "no chance"
-        )
-        return Ruling(Verdict.DIFFER, rule)
+    if error.nonfinite or background.is_random:
+        return Ruling(Verdict.DIFFER, "the same NaNs and infinities" if error.nonfinite else "no chance")
+    # A suppression keeps one box more or less when rounding moves a score across its threshold.
+    may_vary = background.is_faithful and background.is_decided and not tolerance.limits_values
+    if error.shape_conflict and not may_vary:
+        return Ruling(Verdict.DIFFER, "the same shape")
     # Only rounding may be blamed for a loss, and only where it could have caused one.
     is_loss = (background.is_rounded or background.may_flip) and Status.FAULT not in background.statuses
     failure = Verdict.LOSSY if is_loss and not background.is_fused else Verdict.DIFFER
@@ -75,7 +93,7 @@ def judge_output(error: OutputError, background: Background, tolerance: Toleranc
             ruling = _beyond_rounding(error, background) or ruling
     else:
         ruling = _beyond_rounding(error, background) or _survival(error, background, failure)
-    if not ruling.verdict.passes:
+    if ruling.verdict.rank >= Verdict.LOSSY.rank:
         return ruling
     if background.loss_db < limit.HARMLESS_LOSS_DB and not tolerance.is_elementwise:
         return Ruling(Verdict.LOSSY, "no signal below one step")
@@ -119,67 +137,46 @@ def _beyond_rounding(error: OutputError, background: Background) -> Ruling | Non
 
 
 def _survival(error: OutputError, background: Background, failure: Verdict) -> Ruling:
-    survival, invented = error.survival, background.is_invented
-    if error.is_exact and survival.top1 is None:
-        failed, rule = "equal" if error.mismatches else None, "equal"
-    elif invented:
-        floor = limit.SIGNAL_GONE_DB if background.is_faithful else limit.SURVIVING_PARTS_DB
-        failed, rule = _lost_on_invented(survival, floor, is_exact=error.is_exact), _against_variation(floor)
-    else:
-        failed, rule = _lost_on_real(survival, is_exact=error.is_exact), _against_variation(limit.SURVIVING_PARTS_DB)
+    failed, rule = _lost(error, background)
+    if failed is None and _could_hide_a_fault(error, background):
+        failed, failure = f"{as_a_whole(round(limit.BLIND_DB))}, where operators are not judged", Verdict.INCONCLUSIVE
     if failed is None:
         is_plain = not (background.is_rounded or background.may_flip or error.is_exact)
         return Ruling(Verdict.AGREE, f"SNR ≥ {_floor_db(background):g} dB" if is_plain else rule)
     # A sort or a suppression puts the same results in another order; what it was given shows whether they survived.
-    is_magnified = invented or (background.is_decided and survival.top1 is None)
-    witnesses = background.witnesses if is_magnified else ()
-    if witnesses and not any(_lost_on_invented(each.survival, limit.SIGNAL_GONE_DB) for each in witnesses):
-        return Ruling(Verdict.AGREE, f"{_against_variation(limit.SIGNAL_GONE_DB)} before its last step")
-    if invented and background.is_mostly_clipped and failure is Verdict.LOSSY:
+    invented = background.is_invented
+    if background.witnesses and (invented or (background.is_decided and error.survival.top1 is None)):
+        floor = limit.SIGNAL_GONE_DB if invented else limit.SURVIVING_WHOLE_DB
+        if not any(lost_on_invented(each.survival, floor) for each in background.witnesses):
+            return Ruling(Verdict.AGREE, f"≥ {floor:g} dB before its last step")
+    if invented and background.is_mostly_clipped and failure is not Verdict.DIFFER:
         return Ruling(Verdict.AGREE if error.candidate_varies else Verdict.INCONCLUSIVE, failed, is_untested=True)
     return Ruling(failure, failed)
 
 
-def _against_variation(floor: float) -> str:
-    return f"≥ {floor:g} dB against its variation"
+def _could_hide_a_fault(error: OutputError, background: Background) -> bool:
+    """An output that stands in for unjudged operators gets their test. On noise, a softmax would fail it honestly."""
+    is_judged = background.statuses and Status.UNJUDGED not in background.statuses
+    is_magnified = error.is_exact or (background.is_invented and error.survival.is_probability)
+    return not (is_judged or is_magnified) and error.survival.whole_db < limit.BLIND_DB
 
 
-def _lost_on_invented(survival: Survival, floor: float, *, is_exact: bool = False) -> str | None:
-    """They vary an output far less than real inputs do, so its parts are held to their size instead."""
-    if is_exact:
-        return None if (survival.top1 or 0) >= 1 / 2 else "top-1 agreement ≥ 50%"
-    if survival.whole_db < floor:
-        return _against_variation(floor)
-    if survival.parts_level_db < limit.SIGNAL_GONE_DB and not survival.is_probability:
-        return f"≥ {limit.SIGNAL_GONE_DB:g} dB in its parts"
-    return None
-
-
-def _surely_over(share: float, rows: int, most: float) -> bool:
-    """By more than half its standard error, so that one near tie among a few samples fails nothing."""
-    return share - math.sqrt(max(share * (1 - share), 0) / rows) / 2 > most
-
-
-def _lost_on_real(survival: Survival, *, is_exact: bool) -> str | None:
-    if survival.accuracy and _surely_over(
-        survival.accuracy[0] - survival.accuracy[1], survival.rows, limit.LOST_POINTS
-    ):
-        return f"at most {limit.LOST_POINTS:.0%} of accuracy lost"
-    if is_exact:
-        is_lost = _surely_over(1 - (survival.top1 or 0), survival.rows, limit.CHANGED_PICKS)
-        return f"top-1 agreement ≥ {1 - limit.CHANGED_PICKS:.0%}" if is_lost else None
-    if (
-        survival.is_surely_choice
-        and survival.regret
-        and _surely_over(survival.regret, survival.rows, limit.LOST_POINTS)
-    ):
-        return f"at most {limit.LOST_POINTS:.0%} of expected accuracy lost"
-    if survival.is_surely_choice and survival.kl and survival.kl > limit.MOST_KL:
-        return f"KL ≤ {limit.MOST_KL:g}"
-    whole_floor = limit.SURVIVING_PARTS_DB if survival.is_surely_choice else limit.SURVIVING_WHOLE_DB
-    if survival.db < limit.SURVIVING_PARTS_DB:
-        return _against_variation(limit.SURVIVING_PARTS_DB)
-    return _lost_on_invented(survival, whole_floor)
+def _lost(error: OutputError, background: Background) -> tuple[str | None, str]:
+    """The rule that the output itself broke, if any, and the main one that applies."""
+    survival, invented = error.survival, background.is_invented
+    if error.shape_conflict:
+        return "the same shape", ""
+    if error.is_exact and survival.top1 is None:
+        return "equal" if error.mismatches else None, "equal"
+    if error.is_exact:
+        rule = f"top-1 agreement ≥ {least_top1(is_invented=invented):.0%}" if error.mismatches else "equal"
+        return picks_lost(survival, is_invented=invented), rule
+    if not invented:
+        return lost_on_real(survival), against_variation(limit.SURVIVING_PARTS_DB)
+    # Invented inputs may be far weaker than those that ranges were calibrated on.
+    floor = limit.SIGNAL_GONE_DB if background.is_faithful and background.is_ranged else limit.SURVIVING_PARTS_DB
+    failed = lost_on_invented(survival, floor) or (None if background.is_faithful else parts_gone(survival))
+    return failed, as_a_whole(floor)
 
 
 def verdict_of(outputs: Iterable[Verdict], operators: Iterable[Status], *, is_identical: bool) -> Verdict:

@@ -21,11 +21,11 @@ COMPENSATING_GAIN = 0.1
 
 # --- An operator's own error ---------------------------------------------------------------------------------------
 
-# Before its last rounding, an integer kernel is off by up to half a step: some round twice, some read a table.
-KERNEL_STEPS = 0.5
+# Before its last rounding, an integer kernel that rounds twice is off by up to a quarter of a step on average.
+KERNEL_STEPS = 0.3
 # A declared step counts only up to this share of the reference's values, so a coarser scale buys nothing beyond it.
 # The sloppiest honest kernels seen err by a sixth of a step, which stays below a fault down to the next limit.
-CREDITED_STEP_SHARE = 0.125
+CREDITED_STEP_SHARE = 0.2
 # Values below this many steps in RMS are mostly rounded away, and no operator can be blamed for what is left.
 FAINTEST_STEPS = 0.75
 # 16-bit curves interpolate in a table of 512 entries, to about this share of their range.
@@ -45,6 +45,7 @@ PEAK_OVER_RMS = 6.0
 FAULT_SEVERITY = 2.0
 # An error above a quarter of the signal (12 dB) cannot be told from a fault, whatever noise may explain it.
 BLIND_SHARE = 0.25
+BLIND_DB = -20 * math.log10(BLIND_SHARE)
 # Errors of successive operators add up. If they shrink instead, they cancel: by half of their energy where that
 # leaves the operators healthy, and else by nine tenths.
 CANCELLED_DB, VANISHED_DB = 3.0, 10.0
@@ -64,8 +65,14 @@ SURVIVING_PARTS_DB = 7.5
 SIGNAL_GONE_DB = 3.0
 # Half-way between the 2 points of accuracy that may be lost and the 10 that may not.
 LOST_POINTS = 0.06
+# Scores that may be no choice at all have to lose the full 10.
+SURELY_LOST_POINTS = 0.1
 # Losing 10 points takes 10% of the decisions; a bare index does not show which of them were near ties.
 CHANGED_PICKS = 0.08
+# On invented inputs most decisions are near ties.
+INVENTED_TOP1 = 0.5
+# Ranges count as a cause of noise from a quarter of it, since an operator's own error includes its result's rounding.
+RANGES_SHARE = 0.25
 # Perplexity rises by half at 0.41 nats, and by a tenth at 0.1.
 MOST_KL = 0.25
 # A tensor that lies wholly below one step is harmless if losing it moves the outputs by under a tenth of their spread.

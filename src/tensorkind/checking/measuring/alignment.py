@@ -12,6 +12,7 @@ from tensorkind.numerics.arrays import Array
 
 _SAMPLED = 256
 _MOST_AXES = 5
+_FIXED_LAYOUTS = ("conv", "depthwiseconv", "fullyconnected", "matmul")  # no attribute transposes their weights
 Order = tuple[int, ...]
 
 
@@ -48,11 +49,11 @@ class View:
         shape = term.constant.values.shape
         laid_back = wanted.reshape(self.spread(0).shape).transpose(np.argsort(self.order)).reshape(shape)
         if carrier is term.constant and (self.gain == 1).all():
-            return laid_back if carrier.factor == 1 else laid_back / np.float32(carrier.factor)
+            return laid_back if np.all(carrier.factor == 1) else laid_back / carrier.factor
         gain = self.gain if carrier is term.constant else term.gain
         with np.errstate(all="ignore"):
             change = np.where(gain != 0, (laid_back - term.constant.values * self.gain) / gain, 0)
-        return np.asarray((carrier.values + change.reshape(carrier.values.shape)) / np.float32(carrier.factor))
+        return np.asarray((carrier.values + change.reshape(carrier.values.shape)) / carrier.factor)
 
 
 def _gains(term: Term) -> list[Array]:
@@ -62,7 +63,13 @@ def _gains(term: Term) -> list[Array]:
     if term.gain.size == 1:
         return [term.gain.reshape(())]
     axes = [axis for axis, size in enumerate(shape) if size == term.gain.size]
-    return [term.gain.reshape([-1 if each == axis else 1 for each in range(len(shape))]) for axis in axes]
+    gains = [term.gain.reshape([-1 if each == axis else 1 for each in range(len(shape))]) for axis in axes]
+    # A transposed convolution in groups holds [inputs, outputs of one group, ...].
+    groups = term.gain.size // shape[1] if len(shape) > 2 and term.gain.size % shape[1] == 0 else 0
+    if groups > 1 and shape[0] % groups == 0:
+        by_group = term.gain.reshape(groups, -1).repeat(shape[0] // groups, 0)
+        gains.append(by_group.reshape(*shape[:2], *[1] * (len(shape) - 2)))
+    return gains
 
 
 def _orders(first: tuple[int, ...], second: tuple[int, ...]) -> Iterator[tuple[Order, Order]]:
@@ -75,7 +82,7 @@ def _orders(first: tuple[int, ...], second: tuple[int, ...]) -> Iterator[tuple[O
     yield from ((order, tuple(range(len(second)))) for order in fitting or orders)
 
 
-def align(first: Term, second: Term) -> tuple[View, View, float]:
+def align(first: Term, second: Term, *, any_order: bool) -> tuple[View, View, float]:
     """Two terms of one size in the order in which a sample of them is nearest, and their distance there.
 
     The distance is 0 for equal values, and about 1 for unrelated ones.
@@ -83,8 +90,12 @@ def align(first: Term, second: Term) -> tuple[View, View, float]:
     size = first.constant.values.size
     places = np.arange(size) if size <= _SAMPLED else np.random.default_rng(0).integers(size, size=_SAMPLED)
     shapes = first.constant.values.squeeze().shape, second.constant.values.squeeze().shape
+    orders = list(_orders(*shapes))
+    is_fixed = all(term.reader.kind in _FIXED_LAYOUTS and not term.constant.is_rearranged for term in (first, second))
+    if not any_order and is_fixed and shapes[0] == shapes[1] and first.reader.type == second.reader.type:
+        orders = orders[:1]
     options = []
-    for (ours, theirs), our_gain, their_gain in product(_orders(*shapes), _gains(first), _gains(second)):
+    for (ours, theirs), our_gain, their_gain in product(orders, _gains(first), _gains(second)):
         views = View(first, ours, our_gain), View(second, theirs, their_gain)
         with np.errstate(all="ignore"):
             a, b = (np.nan_to_num(view.sample(places), posinf=0, neginf=0) for view in views)

@@ -22,6 +22,8 @@ class Form(Enum):
     PROBABILITIES = auto()
     LOGITS = auto()
     INDEX = auto()
+    RANKING = auto()  # indices, the best first
+    FLAGS = auto()  # truth values, of which those count that either side sets
     BINARY = auto()  # one score for two classes
 
 
@@ -34,7 +36,9 @@ class Choice:
     def picks(self, values: Array) -> Array:
         if self.form is Form.BINARY:
             return np.asarray(values > (0.5 if self.is_sure else 0)).reshape(-1)
-        return (values if self.form is Form.INDEX else values.argmax(self.axis)).reshape(-1)
+        if self.form is Form.RANKING:
+            return np.asarray(values[..., 0]).reshape(-1)
+        return (values if self.form in (Form.INDEX, Form.FLAGS) else values.argmax(self.axis)).reshape(-1)
 
     def divergence(self, actual: Array, expected: Array) -> tuple[float, float]:
         """Summed over the rows: the KL divergence in nats, and the probability that the candidate's pick gives away."""
@@ -61,6 +65,10 @@ def choice_of(pair: Pair, graphs: Sequence[Graph], expected: Array, *, is_asked:
     tails = [_tail(graph, name) for graph, name in zip(graphs, pair.names, strict=True)]
     last = [tail[-1] for tail in tails if tail]
     if pair.coarser.is_exact:
+        if expected.dtype.kind == "b" and any(operator.role is Role.DISCRETE for operator in last):
+            return Choice(Form.FLAGS)
+        if expected.dtype.kind in "iu" and expected.ndim and any(op.kind.startswith("topk") for op in last):
+            return Choice(Form.RANKING)
         is_index = any(operator.kind in ("argmax", "argmin") for operator in last)
         return Choice(Form.INDEX) if expected.dtype.kind in "iub" and (is_index or is_asked) else None
     axes = [axis - expected.ndim for axis, size in enumerate(expected.shape) if size > 1]

@@ -73,7 +73,7 @@ def compare_constants(group: Group, structures: Structures) -> list[Match]:
     for first, second in buckets.values():
         use = (first or second)[0].constant.use
         is_counterpart = use not in unbalanced and (is_same_form or (is_recurrent and use is Use.WEIGHTS))
-        for views, distance in _assigned(first, second):
+        for views, distance in _assigned(first, second, any_order=is_relaid):
             first.remove(views[0].term)
             second.remove(views[1].term)
             match = _compared(views, distance)
@@ -111,10 +111,15 @@ def _with_zero_offsets(ours: list[Term], theirs: list[Term]) -> tuple[list[Term]
     return list(map(spread, ours)), list(map(spread, theirs))
 
 
-def _assigned(first: Sequence[Term], second: Sequence[Term]) -> list[tuple[tuple[View, View], float]]:
+def _assigned(
+    first: Sequence[Term], second: Sequence[Term], *, any_order: bool
+) -> list[tuple[tuple[View, View], float]]:
     """Terms of one use and size, paired off: the nearest first."""
     few = max(len(first), len(second)) <= _MOST_OF_A_SIZE
-    options = [align(a, b) for a, b in (product(first, second) if few else zip(first, second, strict=False))]
+    options = [
+        align(a, b, any_order=any_order)
+        for a, b in (product(first, second) if few else zip(first, second, strict=False))
+    ]
     assigned, taken = [], set[Term]()
     for ours, theirs, distance in sorted(options, key=lambda option: min(option[2], _UNRELATED)):
         if ours.term not in taken and theirs.term not in taken:
@@ -178,7 +183,7 @@ def _compared(views: tuple[View, View], distance: float) -> Match:
         most = max((_largest((theirs[part] - ours[part]) / spacing(part)) for part in parts), default=math.inf)
         error = replace(error, most_steps=most if is_finite else math.inf)
         if error.most_steps > 1 / 2 and (error.is_rounded or error.peak_share > 2**-16):
-            error = _in_detail(error, ours, theirs, spacing(slice(None)), views[coarse])
+            error = _in_detail(error, ours, theirs, spacing(slice(None)), views[coarse], bool(coarse))
     fine = views[1 - coarse].term
     if not error.is_rounded or distance > _UNRELATED or not fine.carrier or fine.carrier.slot is None:
         return Match(terms, error, noise, is_relative)
@@ -190,13 +195,17 @@ def _largest(steps: Array) -> float:
     return float(np.fmax.reduce(np.abs(steps), None, initial=0))
 
 
-def _in_detail(error: ConstantError, ours: Array, theirs: Array, spacing: Array, coarse: View) -> ConstantError:
-    """What kind of difference it is. Values at the ends of their type's range are left out: quantisers clip some."""
+def _in_detail(
+    error: ConstantError, ours: Array, theirs: Array, spacing: Array, coarse: View, is_theirs_coarse: bool
+) -> ConstantError:
+    """What kind of difference it is. Values beyond their type's range are left out: quantisers clip some."""
     constant = coarse.term.constant
     free = np.isfinite(ours) & np.isfinite(theirs) & (spacing > 0)
     if constant.codes is not None:
         codes = coarse.spread(constant.codes).reshape(ours.shape).astype(np.float32)
-        inside = free & (codes > constant.code_limits[0]) & (codes < constant.code_limits[1])
+        held, wanted = (theirs, ours) if is_theirs_coarse else (ours, theirs)
+        is_beyond = (np.sign(held) * np.sign(wanted) >= 0) & (np.abs(wanted) >= np.abs(held))
+        inside = free & ~(is_beyond & ((codes <= constant.code_limits[0]) | (codes >= constant.code_limits[1])))
         free = inside if 2 * inside.sum() >= inside.size else free
     expected, deviation = (np.where(free, values / spacing, 0).astype(np.float64) for values in (ours, theirs - ours))
     # A wrong scale multiplies all the values that share it.

@@ -33,6 +33,7 @@ class Rounding:
 
     step: float = 0.0  # of its result, on the coarser side
     finer_step: float = 0.0  # on the other side, if that has a grid of its own
+    is_shared_grid: bool = False  # both sides round to it
     eps: float = 0.0
     smallest: float = 0.0  # the float closest to zero
     is_exact: bool = False
@@ -94,6 +95,7 @@ class Survival:
     whole_db: float = math.inf  # against the variation of all its values
     # Its parts are its slices along one axis, whichever fares worst. Each counts alike, and can lose no more than all.
     parts_db: float = math.inf  # against each part's variation, where there are values enough to know that
+    rough_parts_db: float = math.inf  # the same from as few as three values, which shows only a total loss
     parts_level_db: float = math.inf  # against each part's size
     # For a choice, such as a class or a token. A row is one decision.
     rows: int = 0

@@ -19,7 +19,8 @@ from tensorkind.numerics.arrays import Array
 from tensorkind.numerics.compare import compare
 from tensorkind.numerics.measures import decibels
 
-_FEWEST_FOR_VARIATION = 8  # a variance from fewer values is too often a small part of the true one
+# A variance from fewer than eight values is often a small part of the true one, and from two nearly always.
+_FEWEST_FOR_VARIATION, _FEWEST_FOR_ROUGH = 8, 3
 # Below a few ulps of float32, at the size of the whole output, a part's variation is only rounding.
 _RESOLUTION = 2.0**-20
 _WHOLE = (0, 0)
@@ -103,7 +104,8 @@ class OutputLoss:
         )
 
     def _survival(self, choice: Choice | None) -> Survival:
-        sums, rows, whole_db, parts_db, level_db = self.sums, self.sums.rows, math.inf, math.inf, math.inf
+        sums, rows = self.sums, self.sums.rows
+        whole_db = parts_db = rough_db = level_db = math.inf
         if self.parts and sums.error:
             count, total, energy, error = self.parts[_WHOLE][:, 0]
             # A constant has no variation to lose, so it is held to its size.
@@ -112,12 +114,14 @@ class OutputLoss:
             for counts, totals, energies, errors in (each for key, each in self.parts.items() if key != _WHOLE):
                 variations = np.maximum(energies - totals * totals / np.maximum(counts, 1), 0)
                 level_db = min(level_db, _mean_db(errors, energies, floor * counts))
-                if counts.max() >= _FEWEST_FOR_VARIATION:
-                    parts_db = min(parts_db, _mean_db(errors, variations, floor * counts))
+                db = _mean_db(errors, variations, floor * counts)
+                parts_db = min(parts_db, db) if counts.max() >= _FEWEST_FOR_VARIATION else parts_db
+                rough_db = min(rough_db, db) if counts.max() >= _FEWEST_FOR_ROUGH else rough_db
         is_graded = choice and choice.form in (Form.LOGITS, Form.PROBABILITIES) and rows
         return Survival(
             whole_db,
             parts_db,
+            rough_db,
             level_db,
             rows,
             top1=sums.same_picks / rows if rows else None,
@@ -224,7 +228,8 @@ def _add_choices(sums: Sums, watched: Watched, actual: Array, expected: Array, s
     choice = watched.choice
     assert choice
     theirs, ours = choice.picks(actual), choice.picks(expected)
-    sums.rows, sums.same_picks = len(ours), int(np.count_nonzero(ours == theirs))
+    counted = ours | theirs if choice.form is Form.FLAGS else np.ones(len(ours), bool)
+    sums.rows, sums.same_picks = (int(np.count_nonzero(each)) for each in (counted, counted & (ours == theirs)))
     if choice.form in (Form.LOGITS, Form.PROBABILITIES) and sums.error:
         sums.kl, sums.regret = choice.divergence(actual, expected)
     if watched.labels is not None:

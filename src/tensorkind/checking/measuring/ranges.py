@@ -12,9 +12,9 @@ from tensorkind.checking.measuring.output_loss import error_in
 from tensorkind.checking.pairing.groups import Group
 from tensorkind.checking.pairing.likeness import energy_of, spread_of, variation_of
 from tensorkind.checking.pairing.pairs import Pair
-from tensorkind.checking.pairing.structure import Structure, Structures
-from tensorkind.checking.sides.protocol import REFERENCE, Sample, Seen
-from tensorkind.models.graph import TRANSPARENT, Operator, Role
+from tensorkind.checking.pairing.structure import Span, Structure, Structures
+from tensorkind.checking.sides.protocol import CANDIDATE, REFERENCE, Sample, Seen
+from tensorkind.models.graph import TRANSPARENT, Graph, Operator, Role
 from tensorkind.numerics.arrays import Array
 from tensorkind.numerics.compare import compare
 from tensorkind.numerics.measures import decibels
@@ -23,8 +23,9 @@ from tensorkind.numerics.stats import Stats
 
 @dataclass(frozen=True, eq=False)
 class RangeUse:
-    """One of the reference's tensors, and the grid that the candidate puts it on."""
+    """A tensor of one side, as a rule the reference, and the grid that the other side puts it on."""
 
+    side: int
     name: str
     pair: Pair  # its own, or that of the tensor that it becomes a part of
     group: Group | None  # None for an input
@@ -37,7 +38,7 @@ class RangeUse:
 
     @property
     def grid(self) -> Encoding:
-        return self.pair.candidate.grid
+        return self.pair.ends[1 - self.side].grid
 
     @property
     def variation(self) -> float:
@@ -49,16 +50,17 @@ class RangeUse:
 
 
 def range_uses(inputs: Sequence[Pair], groups: Sequence[Group], structures: Structures, seen: Seen) -> list[RangeUse]:
-    """Of the tensors that only the candidate quantises so, in execution order. Joined parts are also taken alone."""
-    uses, reference = [], structures[REFERENCE]
+    """Of the tensors that only one side quantises so, in execution order. Joined parts are also taken alone."""
+    uses = []
     for pair, group in (*((pair, None) for pair in inputs), *((group.pair, group) for group in groups)):
-        grid = pair.candidate.grid
-        if not grid.step or grid == pair.reference.grid or not np.isfinite(grid.limits[0]):
+        side = REFERENCE if pair.candidate.grid.step else CANDIDATE
+        structure, grid = structures[side], pair.ends[1 - side].grid
+        if not grid.step or grid == pair.ends[side].grid or not np.isfinite(grid.limits[0]):
             continue
-        for name in (pair.reference.name, *_parts(reference, group)):
+        for name in (pair.names[side], *(_parts(structure, group.spans[side]) if group else ())):
             spread, clipped, clipping, rounding = Stats(), 0, 0.0, 0.0
             for sample in seen:
-                real = reference.end(name).encoding.real(sample[REFERENCE][name]).astype(np.float32, copy=False)
+                real = structure.end(name).encoding.real(sample[side][name]).astype(np.float32, copy=False)
                 real = _numbers(without_masks(real, real)[1])
                 held = np.clip(real, *grid.limits)
                 lost = compare(held, real, rtol=0, atol=grid.step)
@@ -66,9 +68,9 @@ def range_uses(inputs: Sequence[Pair], groups: Sequence[Group], structures: Stru
                 clipping += lost.error_energy
                 rounding += compare(grid.rounded(held), held).error_energy
             parts_db = np.inf if group else error_in(pair, seen).survival.parts_db
-            writer = _last_working(reference, name)
-            is_bounded = bool(writer and writer.role in (Role.CURVE, Role.SOFTMAX))
-            uses.append(RangeUse(name, pair, group, spread, clipped, clipping, rounding, parts_db, is_bounded))
+            writers = _last_working(structure.graph, name)
+            is_bounded = bool(writers) and all(map(_writes_scores, writers))
+            uses.append(RangeUse(side, name, pair, group, spread, clipped, clipping, rounding, parts_db, is_bounded))
     return uses
 
 
@@ -77,23 +79,32 @@ def _numbers(real: Array) -> Array:
     return real.reshape(-1) if found.finite == found.count else real[np.isfinite(real)]
 
 
-def _last_working(structure: Structure, name: str) -> Operator | None:
-    """The operator that gave a tensor its values, before they were moved or joined to others like them."""
-    writer = None
-    for _ in structure.places:
-        writer = structure.graph.producers.get(name)
-        if not (writer and writer.role in (*TRANSPARENT, Role.SELECT) and structure.operands(writer)):
-            break
-        name = structure.operands(writer)[-1]
-    return writer
+def _last_working(graph: Graph, name: str) -> list[Operator]:
+    """The operators that gave a tensor its values, before they were moved or joined."""
+    found, pending = [], [name]
+    for each in pending:
+        if (writer := graph.producers.get(each)) and writer.role in (*TRANSPARENT, Role.SELECT):
+            pending += (n for n in writer.inputs if n in graph.activations and n not in pending)
+        elif writer:
+            found.append(writer)
+    return found
 
 
-def _parts(reference: Structure, group: Group | None) -> Iterator[str]:
-    """The tensors that a group does no more than join."""
-    working = group.spans[REFERENCE].working if group else ()
-    if working and working[-1].role is Role.SELECT and len(operands := reference.operands(working[-1])) > 1:
-        found = map(reference.representative, operands)
-        yield from (name for name in found if name and not reference.end(name).encoding.is_exact)
+def _writes_scores(operator: Operator) -> bool:
+    return operator.role is Role.SOFTMAX or operator.kind in ("sigmoid", "tanh")
+
+
+def holds_scores(graph: Graph, name: str) -> bool:
+    """Whether some of a tensor's values come straight from a softmax or a saturating curve."""
+    return any(map(_writes_scores, _last_working(graph, name)))
+
+
+def _parts(structure: Structure, span: Span) -> Iterator[str]:
+    """The tensors that a span ends by joining."""
+    working = span.working
+    if working and working[-1].role is Role.SELECT and len(operands := structure.operands(working[-1])) > 1:
+        found = map(structure.representative, operands)
+        yield from (name for name in found if name and not structure.end(name).encoding.is_exact)
 
 
 def loss_without(

@@ -15,8 +15,10 @@ from tensorkind.checking.pairing.structure import POINTWISE, Structure, Structur
 from tensorkind.checking.sides.protocol import Seen, Sides
 from tensorkind.models.constants import Use
 from tensorkind.models.graph import PRODUCTS, Role
+from tensorkind.numerics.arrays import Array
 
 _LONGEST_ABSORPTION = 8  # operators; the cubic in a GELU has three
+_CLIPPED_SHARE = 0.002  # a range that was calibrated on the largest value is touched, but not by this many
 _FEWEST_LEVELS = 16  # below this, moving the inputs by a step or two does not move a tensor to other levels
 # Weights reach about six deviations across a block; with one scale for a whole tensor, outliers make that fifty.
 _BLOCK_DEVIATIONS, _TENSOR_DEVIATIONS = 6, 25
@@ -33,7 +35,7 @@ def rounding_of(
     absolute = [match.noise for match in remaining if not match.is_relative]
     # Given integer weights, a runtime is free to quantise the other operand too.
     has_codes = any(t and t.constant.codes is not None and t.reader.role in PRODUCTS for m in matches for t in m.terms)
-    bits += [8] if has_codes and not all(read.coarser.step or read.coarser.is_exact for read in group.reads) else []
+    bits += [8] if has_codes and any(8 < read.coarser.precision < math.inf for read in group.reads) else []
     is_compound = False
     for side, (structure, span) in enumerate(zip(structures, group.spans, strict=True)):
         inside = list(with_bodies(structure.graph, span.operators))
@@ -67,6 +69,7 @@ def rounding_of(
     return Rounding(
         step=pair.coarser.step,
         finer_step=min(grid.step for grid in grids) if grids[0] != grids[1] else 0.0,
+        is_shared_grid=grids[0] == grids[1],
         eps=eps,
         smallest=max((form.smallest_positive for g in grids if (form := g.dtype.float_format)), default=0.0),
         is_exact=pair.coarser.is_exact,
@@ -76,7 +79,9 @@ def rounding_of(
         rounds_inside=rounds_inside,
         relative_noise=math.hypot(*relative),
         absolute_noise=math.hypot(*absolute),
-        is_strained=any(_is_strained(encoding, [s[side].get(name) for s in seen]) for side, name, encoding in inner),
+        is_strained=any(
+            _is_strained(encoding, [s[side][name] for s in seen if name in s[side]]) for side, name, encoding in inner
+        ),
         absorbs_overflow=eps > 2**-20 and _is_absorbed(structures[group.shown], pair.names[group.shown]),
         full_channels=_full_channels(matches),
         is_opaque=min(layers) > 1 and is_unmatched,
@@ -118,16 +123,13 @@ def _inner_tensors(group: Group, structures: Structures) -> Iterator[tuple[int, 
                 yield side, name, encoding
 
 
-def _is_strained(encoding: Encoding, stored: Sequence[object]) -> bool:
-    if not encoding.step or any(values is None for values in stored):
+def _is_strained(encoding: Encoding, stored: Sequence[Array]) -> bool:
+    if not (encoding.step and stored):
         return False
-    spreads = [spread_of(values) for values in stored]  # type: ignore[arg-type]
-    low, high = min(each.min for each in spreads), max(each.max for each in spreads)
+    codes = np.concatenate([values.reshape(-1) for values in stored]).astype(np.float32)
     # A range that ends at zero is an activation, not a calibration.
-    is_clipped = (low == encoding.dtype.min and encoding.limits[0]) or (
-        high == encoding.dtype.max and encoding.limits[1]
-    )
-    return bool(is_clipped) or high - low < _FEWEST_LEVELS
+    ends = [code for code, real in zip((encoding.dtype.min, encoding.dtype.max), encoding.limits, strict=True) if real]
+    return bool(codes.size) and bool(np.isin(codes, ends).mean() > _CLIPPED_SHARE or np.ptp(codes) < _FEWEST_LEVELS)
 
 
 def _unread_noise(group: Group, side: int, matches: Sequence[Match], sides: Sides, structures: Structures) -> float:

@@ -58,12 +58,8 @@ def _only_clamps(operator: Operator) -> bool:
     return operator.bounds is not None and operator.activation is None
 
 
-def _is_rounded(constant: Constant) -> bool:
-    return constant.codes is not None or constant.eps > 2**-20
-
-
 def _term(constant: Constant, reader: Operator, is_inner: bool) -> Term:
-    return Term(constant, reader, is_inner, constant, is_rounded=_is_rounded(constant))
+    return Term(constant, reader, is_inner, constant, is_rounded=constant.is_rounded)
 
 
 def _spacing(constant: Constant) -> Array:
@@ -102,7 +98,7 @@ def _folded(
     offset = Term(Constant(zero, Use.OFFSET, is_scaled=is_known), product, is_inner, None)
     for constant, reader in steps:
         values, total = constant.values.reshape(-1), offset.constant
-        is_rounded = _is_rounded(constant)
+        is_rounded = constant.is_rounded
         with np.errstate(all="ignore"):
             if constant.use is Use.OFFSET:
                 total = replace(total, values=total.values + values, step=total.step + _spacing(constant))

@@ -67,7 +67,7 @@ def _packed_blocks(graph: Graph, node: schema.NodeProto, plain: Plain) -> list[C
     codes = unpacked(packed, columns)
     step, zero = (each.astype(np.float32).reshape(steps.shape).repeat(block, 1)[:, :columns] for each in (steps, zeros))
     weights = Constant((codes - zero) * step, Use.WEIGHTS, np.abs(step), float(np.finfo(scales.dtype).eps))
-    return [replace(weights, codes=codes, code_limits=(0, (1 << bits) - 1)), *bias]
+    return [replace(weights, codes=codes, is_rounded=True, code_limits=(0, (1 << bits) - 1)), *bias]
 
 
 def _unread(graph: Graph, node: schema.NodeProto, plain: Plain) -> list[Constant]:

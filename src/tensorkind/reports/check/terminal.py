@@ -91,7 +91,7 @@ def _outputs(result: Result) -> list[RenderableType]:
         causes = [
             cause.text
             for cause in output.causes[:1]
-            if not result.faults or cause.kind in ("missing", "shape", "fused", "blank")
+            if not result.faults or cause.kind in ("missing", "shape", "fused", "blank", "unjudged")
         ]
         remarks = [*causes, *words.output_remarks(output)]
         lines += [_indented(Text(printable("; ".join(remarks)), "dim"))] if remarks else []

@@ -45,7 +45,7 @@ def headline(result: Result) -> str:
     if result.verdict is Verdict.CLOSE:
         return f"{counted(len(faults), 'operator')} beyond rounding; {_outputs_hold(result)}"
     if result.verdict is Verdict.INCONCLUSIVE:
-        return f"{some} showed nothing to compare"
+        return f"{some} could not be judged"
     if result.verdict is Verdict.LOSSY:
         return f"{some} did not survive" + (", though no operator is at fault" if result.layers else " low precision")
     if faults and faults[0].status is Status.FAULT:
