@@ -1,20 +1,16 @@
-"""Times every public function and subcommand on tiny, usual and ten-times-usual inputs, to find slow corners.
+"""Times the public functions and the commands at a usual size and at ten times that, to find slow corners.
 
-    python benchmarks/corners.py [functions] [commands]
-
-Growth is the time at ten times the usual size over the time at the usual size; about 10 or less is linear. "Cold" is
-the first call on the tiny input with no compiled kernels cached. Peers are timed at the usual size.
+Prints the cases that trail their peer or grow faster than their input; --all prints every case.
 """
 
+import argparse
 import gc
 import inspect
-import os
-import sys
 import tempfile
-import time
 from contextlib import ExitStack, chdir
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -25,13 +21,11 @@ from onnx import helper, numpy_helper
 from processes import TENSORKIND, seconds_for
 from timing import best_seconds, describe_machine, format_seconds, markdown_table
 
-ELEMENTS, STRINGS, TENSORS, OPERATORS = (
-    (16, 1 << 21, 10 << 21),
-    (16, 20_000, 200_000),
-    (2, 1000, 10_000),
-    (4, 500, 5000),
-)
-SAMPLES = (1, 1000, 10_000)
+import tensorkind as tk
+
+ELEMENTS, STRINGS, TENSORS = (1 << 21, 10 << 21), (20_000, 200_000), (1000, 10_000)
+OPERATORS, SAMPLES = (100, 1000), (100, 1000)
+LINEAR_GROWTH = 30  # for ten times the input: leaving the cache costs up to three times as much for each element
 # Settings and registrations, which do no work that could grow.
 NOT_TIMED = {"custom_operator", "get_threads", "set_threads"}
 
@@ -63,7 +57,7 @@ def chain(operators, *, faulty=False):
     return str(path)
 
 
-def function_cases(tk, stack):
+def function_cases(stack):
     """Name, sizes, and a function from a size to our call and the peer's. A name starts with the function's."""
 
     def on(make, ours, peer=None):
@@ -103,10 +97,15 @@ def function_cases(tk, stack):
         return stack.enter_context(tk.open(path)), onnxruntime.InferenceSession(path), {"x0": floats((8, 32))}
 
     e4m3, lanes = ml_dtypes.float8_e4m3fn, lambda count: pixels(count).reshape(-1, 4)
-    yield "dtype", (1, 1, 1), on(lambda _: "bf16", tk.dtype, lambda _: np.dtype("bfloat16"))
+    yield "dtype", (1, 1), on(lambda _: "bf16", tk.dtype, lambda _: np.dtype("bfloat16"))
     yield "as_array, list", STRINGS, on(lambda n: floats(n).tolist(), tk.as_array, np.asarray)
     yield "cast to float8", ELEMENTS, on(floats, lambda x: tk.cast(x, e4m3), lambda x: x.astype(e4m3))
     yield "cast, strided", ELEMENTS, on(strided, lambda x: tk.cast(x, "bf16"), lambda x: x.astype(ml_dtypes.bfloat16))
+    yield (
+        "cast, big-endian",
+        ELEMENTS,
+        on(lambda n: floats(n).astype(">f4"), lambda x: tk.cast(x, "float32"), lambda x: x.astype(np.float32)),
+    )
     yield "pack int4", ELEMENTS, on(lambda n: tk.cast(floats(n), "int4"), tk.pack, numpy_helper.from_array)
     yield "unpack int4", ELEMENTS, on(pixels, lambda x: tk.unpack(x, "int4", (2 * x.size,)))
     yield (
@@ -134,7 +133,7 @@ def function_cases(tk, stack):
     )
     yield "as_vectors", ELEMENTS, on(lanes, tk.as_vectors)
     yield "as_lanes", ELEMENTS, on(lambda n: tk.as_vectors(lanes(n)), tk.as_lanes)
-    yield "format_value", (4, 4, 4), on(lambda n: tk.as_vectors(lanes(n))[0], tk.format_value, str)
+    yield "format_value", (4, 4), on(lambda n: tk.as_vectors(lanes(n))[0], tk.format_value, str)
     yield (
         "random",
         ELEMENTS,
@@ -146,6 +145,15 @@ def function_cases(tk, stack):
     )
     yield "stats", ELEMENTS, on(floats, tk.stats, lambda x: (x.min(), x.max(), x.mean(), x.std(), np.isnan(x).sum()))
     yield "compare", ELEMENTS, on(pair, lambda p: tk.compare(*p), lambda p: np.allclose(*p))
+    for label, change in (
+        ("both transposed", lambda x: x.reshape(1024, -1).T),
+        ("masked with -inf", lambda x: np.where(x > 0.5, -np.inf, x)),
+    ):
+        yield (
+            f"compare, {label}",
+            ELEMENTS,
+            on(lambda n, change=change: [*map(change, pair(n))], lambda p: tk.compare(*p), lambda p: np.allclose(*p)),
+        )
     yield "compare, strided", ELEMENTS, on(strided, lambda x: tk.compare(x, x), lambda x: np.allclose(x, x))
     yield (
         "compare, strings",
@@ -176,31 +184,32 @@ def function_cases(tk, stack):
     yield "assert_models_agree", OPERATORS, on(chain, tk.assert_models_agree)
 
 
-def row(name, cold, seconds, peer=None):
-    growth = f"{seconds[2] / seconds[1]:.1f}x"
-    return [name, *map(format_seconds, (cold, *seconds)), growth, *([] if peer is None else [peer])]
+class Timing(NamedTuple):
+    name: str
+    size: int
+    usual: float
+    tenfold: float
+    against_peer: float | None = None  # at the usual size
+
+    @property
+    def is_slow(self):
+        return self.tenfold > LINEAR_GROWTH * self.usual or (self.against_peer or 1) < 1
+
+    def cells(self):
+        ratio = f"{self.against_peer:.2g}x" if self.against_peer else ""
+        return [self.name, f"{self.size:,}", format_seconds(self.usual), ratio, f"{self.tenfold / self.usual:.1f}x"]
 
 
 def functions():
-    import tensorkind as tk
+    def best(ours, peer=None):
+        gc.freeze()  # or one pass of the collector over this process's own objects lands in some call's time
+        return best_seconds({"ours": ours} | ({"peer": peer} if peer else {}), rounds=2)
 
-    rows = []
     with ExitStack() as stack:
-        for name, sizes, make in function_cases(tk, stack):
-            ours, _ = make(sizes[0])
-            start = time.perf_counter()
-            ours()
-            cold, seconds, ratio = time.perf_counter() - start, [], ""
-            for place, size in enumerate(sizes):
-                ours, peer = make(size)
-                gc.freeze()  # or one pass of the collector over this process's own objects lands in some call's time
-                best = best_seconds({"ours": ours} | ({"peer": peer} if peer and place == 1 else {}), rounds=2)
-                seconds.append(best["ours"])
-                ratio = f"{best['peer'] / best['ours']:.2g}x" if "peer" in best else ratio
-            rows.append(row(name, cold, seconds, ratio))
-    public = {name for name in tk.__all__ if inspect.isfunction(getattr(tk, name))}
-    assert public - NOT_TIMED <= {name.split()[0].strip(",") for name, *_ in rows}, "a public function is not timed"
-    print(markdown_table(["Function", "Cold", "Tiny", "Usual", "Ten times", "Growth", "Speed against peer"], rows))
+        for name, sizes, make in function_cases(stack):
+            usual, tenfold = best(*make(sizes[0])), best(make(sizes[1])[0])
+            ratio = usual["peer"] / usual["ours"] if "peer" in usual else None
+            yield Timing(name, sizes[0], usual["ours"], tenfold["ours"], ratio)
 
 
 def commands():
@@ -209,9 +218,6 @@ def commands():
         return "in.safetensors"
 
     cases = {
-        "types": ((0, 0, 0), lambda _: ["types"]),
-        "runtimes": ((0, 0, 0), lambda _: ["runtimes"]),
-        "check, operators": (OPERATORS, lambda n: ["check", chain(n)]),
         "check --html, operators": (OPERATORS, lambda n: ["check", chain(n), "--html", "report.html"]),
         "check, samples": (SAMPLES, lambda n: ["check", chain(8), "--samples", str(n)]),
         "run --layers, operators": (OPERATORS, lambda n: ["run", chain(n), "--layers", "-o", "run.safetensors"]),
@@ -228,21 +234,24 @@ def commands():
             lambda n, make=make: ["convert", stored(make(n)), "out.safetensors", "--to", "bf16"],
         )
         cases[f"diff, {label}"] = sizes, lambda n, make=make: ["diff", stored(make(n)), "in.safetensors"]
-    rows = []
     for name, (sizes, arguments) in cases.items():
-        with tempfile.TemporaryDirectory() as empty:
-            cold = seconds_for([*TENSORKIND, *arguments(sizes[0])], env=os.environ | {"NUMBA_CACHE_DIR": empty})
-        seconds = [
-            min(seconds_for(command) for _ in range(2)) for command in ([*TENSORKIND, *arguments(n)] for n in sizes)
-        ]
-        rows.append(row(name, cold, seconds))
-    print(markdown_table(["Command", "Cold", "Tiny", "Usual", "Ten times", "Growth"], rows))
+        seconds_for([*TENSORKIND, *arguments(sizes[0])])  # compiles its kernels
+        yield Timing(f"tensorkind {name}", sizes[0], *(seconds_for([*TENSORKIND, *arguments(n)]) for n in sizes))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--all", action="store_true", help="print every case")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        timings = [*functions(), *commands()]
+    shown = [timing.cells() for timing in timings if options.all or timing.is_slow]
+    print(f"{describe_machine()}. {sum(timing.is_slow for timing in timings)} of {len(timings)} cases are slow.\n")
+    print(markdown_table(["Case", "Size", "Time", "Against its peer", "Growth at ten times the size"], shown))
+    public = {name for name in tk.__all__ if inspect.isfunction(getattr(tk, name))}
+    if missing := public - NOT_TIMED - {timing.name.split()[0].strip(",") for timing in timings}:
+        print(f"\nNot timed: {', '.join(sorted(missing))}.")
 
 
 if __name__ == "__main__":
-    print(describe_machine(), end="\n\n")
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        os.environ["NUMBA_CACHE_DIR"] = str(Path(folder) / "kernels")
-        for part in sys.argv[1:] or ["functions", "commands"]:
-            {"functions": functions, "commands": commands}[part]()
-            print()
+    main()

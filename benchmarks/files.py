@@ -1,11 +1,10 @@
-"""Tensor files beside their peers. Prints the tables of docs/files-speed.md.
+"""Times tensor files beside their peers. Needs the `bench` extra.
 
-python benchmarks/files.py [commands] [scale] [library]
+    python benchmarks/files.py [commands] [library] [scale]
 
-"commands" and "scale" fetch openai-community/gpt2, and "scale" needs 9 GB in the temporary folder.
+"commands" and "scale" fetch google/flan-t5-base. "scale" runs only when named, and needs 8 GB in the temporary folder.
 """
 
-import json
 import sys
 import tempfile
 from contextlib import chdir
@@ -19,7 +18,7 @@ from timing import best_seconds, describe_machine, format_seconds, markdown_tabl
 import tensorkind as tk
 from tensorkind.files.locate import locate
 
-GPT2 = "hf://openai-community/gpt2/model.safetensors"
+MODEL = "hf://google/flan-t5-base/model.safetensors"
 TORCH = "import torch; from safetensors.torch import load_file, save_file\n"
 CAST = TORCH + "save_file({{k: v.to(torch.{}) for k, v in load_file('{}').items()}}, 'out.safetensors')"
 CLOSE = TORCH + (
@@ -34,9 +33,7 @@ def remove_outputs():
 
 
 def best_runs(*commands, rounds=3):
-    """Seconds for each whole process, and its peak of private memory in MB."""
-    results = (measure([sys.executable, *command], repeats=rounds, prepare=remove_outputs) for command in commands)
-    return [(result.seconds, result.megabytes) for result in results]
+    return [measure([sys.executable, *command], repeats=rounds, prepare=remove_outputs) for command in commands]
 
 
 def ours(line):
@@ -44,12 +41,10 @@ def ours(line):
 
 
 def commands():
-    Path("gpt2.safetensors").symlink_to(locate(GPT2))
-    tk.convert(GPT2, "copy.safetensors")
-    tk.convert(GPT2, "bf16.safetensors", to="bfloat16")
+    Path("t5.safetensors").symlink_to(locate(MODEL))
+    tk.convert(MODEL, "bf16.safetensors", to="bfloat16")
     tk.save("tiny.safetensors", {f"t{at}": np.full(16, at / 7, np.float32) for at in range(10_000)})
-    tk.convert("tiny.safetensors", "tiny16.safetensors", to="bfloat16")
-    listing = "from safetensors import safe_open as o; f = o('gpt2.safetensors', 'np')\n"
+    listing = "from safetensors import safe_open as o; f = o('t5.safetensors', 'np')\n"
     listing += "for k in f.keys(): print(k, f.get_slice(k).get_shape())"
     cases = {
         f"convert {label} to {dtype}": (
@@ -57,43 +52,38 @@ def commands():
             CAST.format(dtype, f"{name}.safetensors"),
         )
         for label, name, dtype in [
-            ("gpt2", "gpt2", "bfloat16"),
-            ("gpt2", "gpt2", "float8_e4m3fn"),
+            ("flan-t5-base", "t5", "bfloat16"),
             ("10,000 tiny tensors", "tiny", "bfloat16"),
         ]
     }
-    for label, a, b in [
-        ("gpt2 with a copy", "gpt2", "copy"),
-        ("gpt2 with its bfloat16 form", "gpt2", "bf16"),
-        ("10,000 tiny tensors with their bfloat16 form", "tiny", "tiny16"),
-    ]:
-        files = (f"{a}.safetensors", f"{b}.safetensors")
-        cases[f"diff {label}"] = ("diff {} {}".format(*files), CLOSE.format(*files))
-    cases["inspect gpt2"] = ("inspect gpt2.safetensors", listing)
+    files = ("t5.safetensors", "bf16.safetensors")
+    cases["diff flan-t5-base with its bfloat16 form"] = ("diff {} {}".format(*files), CLOSE.format(*files))
+    cases["inspect flan-t5-base"] = ("inspect t5.safetensors", listing)
     rows = []
     for label, (line, script) in cases.items():
-        (seconds, memory), (peer_seconds, peer_memory) = best_runs(ours(line), ["-c", script])
-        times = [f"{seconds:.2f} s, {memory:.0f} MB", f"{peer_seconds:.2f} s, {peer_memory:.0f} MB"]
-        rows.append([label, *times, f"{peer_seconds / seconds:.1f}x"])
+        own, peer = best_runs(ours(line), ["-c", script])
+        rows.append([label, str(own), str(peer), f"{peer.seconds / own.seconds:.1f}x"])
     return markdown_table(["Whole process", "tensorkind", "Script", "Speed-up"], rows)
 
 
 def scale():
-    weights = tk.load(GPT2, mmap=True)
+    weights = tk.load(MODEL, mmap=True)
     size = sum(array.size for array in weights.values())
-    row = weights["wte.weight"].ravel()[:32768]
+    row = weights["shared.weight"].ravel()[:32768]
     rows = []
     for label, tensors in {
-        "gpt2": weights,
-        "gpt2 ten times over": {f"{copy}.{name}": array for copy in range(10) for name, array in weights.items()},
-        "one tensor of that size": {"w": np.broadcast_to(row, (10 * size // row.size, row.size))},
+        "flan-t5-base": weights,
+        "flan-t5-base five times over": {
+            f"{copy}.{name}": array for copy in range(5) for name, array in weights.items()
+        },
+        "one tensor of that size": {"w": np.broadcast_to(row, (5 * size // row.size, row.size))},
     }.items():
         tk.save("in.safetensors", tensors)
         (convert,) = best_runs(ours("convert in.safetensors out.safetensors --to bfloat16"), rounds=2)
         Path("out.safetensors").replace("bf16.safetensors")
         (diff,) = best_runs(ours("diff in.safetensors bf16.safetensors"), rounds=2)
         gigabytes = f"{Path('in.safetensors').stat().st_size / 1e9:.2f} GB"
-        rows.append([label, gigabytes, *(f"{seconds:.2f} s, {memory:.0f} MB" for seconds, memory in (convert, diff))])
+        rows.append([label, gigabytes, str(convert), str(diff)])
         Path("in.safetensors").unlink()
         Path("bf16.safetensors").unlink()
     return markdown_table(["Input", "Size", "convert to bfloat16", "diff with the result"], rows)
@@ -106,10 +96,6 @@ def library():
     def onnx_save(path, tensors):
         onnx.save_tensor(numpy_helper.from_array(tensors["w"]), path)
 
-    def json_save(path, tensors):
-        array = tensors["w"]
-        Path(path).write_text(json.dumps({"type": "float32", "dims": array.shape, "data": array.ravel().tolist()}))
-
     peers = {
         "safetensors": (
             "safetensors",
@@ -118,7 +104,6 @@ def library():
             ),
             safetensors.numpy.load_file,
         ),
-        "npz": ("NumPy", lambda path, tensors: np.savez(path, **tensors), lambda path: dict(np.load(path))),
         "npy": ("NumPy", lambda path, tensors: np.save(path, tensors["w"]), lambda path: {"w": np.load(path)}),
         "pb": ("onnx", onnx_save, lambda path: {"w": numpy_helper.to_array(onnx.load_tensor(path))}),
         "csv": (
@@ -126,20 +111,12 @@ def library():
             lambda path, tensors: np.savetxt(path, tensors["w"], "%.9g", ","),
             lambda path: {"w": np.loadtxt(path, np.float32, delimiter=",")},
         ),
-        "json": (
-            "json",
-            json_save,
-            lambda path: {"w": np.array(json.loads(Path(path).read_text())["w"]["data"], np.float32)},
-        ),
     }
     large = np.random.default_rng(0).standard_normal((4096, 4096), np.float32)
     cases = [
-        ("1 kB", {"w": large[0, :256]}, ["safetensors", "npy"]),
-        ("67 MB", {"w": large}, ["safetensors", "npy", "npz", "pb"]),
-        ("67 MB transposed", {"w": large.T}, ["safetensors"]),
-        ("10,000 tiny tensors", {f"t{at}": large[0, :16] for at in range(10_000)}, ["safetensors", "npz"]),
-        ("200,000 strings", {"w": np.array([f"word {at}" for at in range(200_000)], object)}, ["pb"]),
-        ("500,000 floats", {"w": large[:500, :1000].copy()}, ["csv", "json"]),
+        ("67 MB", {"w": large}, ["safetensors", "npy", "pb"]),
+        ("10,000 tiny tensors", {f"t{at}": large[0, :16] for at in range(10_000)}, ["safetensors"]),
+        ("500,000 floats", {"w": large[:500, :1000].copy()}, ["csv"]),
     ]
 
     def touch(arrays):
@@ -159,7 +136,7 @@ def library():
                 (lambda: touch(tk.load(path, mmap=True)), lambda: touch(peer_load(path))),  # noqa: B023
             ]:
                 tk.save(path, tensors)
-                best = best_seconds({"own": own, "theirs": theirs}, budget=0.3)
+                best = best_seconds({"own": own, "theirs": theirs}, budget=0.6, rounds=6)
                 row += [format_seconds(best["own"]), f"{best['theirs'] / best['own']:.2g}x"]
             rows.append(row)
     return markdown_table(["In one process", "Peer", "save", "Speed-up", "load", "Speed-up"], rows)
@@ -168,6 +145,6 @@ def library():
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (commands, scale, library)}
     print(describe_machine())
-    for name in sys.argv[1:] or parts:
+    for name in sys.argv[1:] or ["commands", "library"]:
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
             print(f"\n{parts[name]()}", flush=True)

@@ -130,3 +130,11 @@ def test_a_file_can_be_saved_over_itself():
     file = tk.load("a.npy")
     tk.save("a.npy", file)
     assert file[""][-1] == tk.load("a.npy")[""][-1] == 999_999
+
+
+def test_a_file_of_tiny_tensors_outlives_being_rewritten():
+    tensors = {f"t{number}": np.full(64, number, np.float32) for number in range(2000)}
+    tk.save("a.safetensors", tensors)
+    file = tk.load("a.safetensors")
+    Path("a.safetensors").write_bytes(b"shorter")
+    assert all(np.array_equal(file[name], values) for name, values in tensors.items())

@@ -195,3 +195,12 @@ def test_any_dlpack_producer():
 def test_bad_arguments(x, name, options, error, message):
     with pytest.raises(error, match=message):
         tk.cast(x, name, **options)
+
+
+@pytest.mark.parametrize("name", ["float16", "float64", "int16", "uint64", "complex64"])
+@pytest.mark.parametrize("target", ["float32", "bool", "complex128"])
+def test_the_other_byte_order_gives_the_same_values(name, target):
+    x = (np.arange(150).reshape(10, 15) * (1j if "complex" in name else 1)).astype(name)
+    swapped = x.astype(x.dtype.newbyteorder())
+    for view in (np.asarray, np.transpose, lambda array: array[:, ::2]):
+        assert np.array_equal(*(tk.cast(view(each), target, rules="torch") for each in (swapped, x)))

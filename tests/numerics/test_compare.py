@@ -248,3 +248,18 @@ def test_cosine_of_very_unequal_magnitudes():
     y[8] = -x[8] * 1e-9
     x[8] *= 1e-12
     check_against_numpy(tk.compare(y, x, rtol=0, atol=0), y, x, 0, 0)
+
+
+def test_strings_of_every_kind_and_nothing_else():
+    words = np.array(["a", "bb", "é"], object)
+    forms = [words, words.astype("U"), words.astype("T"), np.array([word.encode() for word in words], object)]
+    for left in (*forms, forms[-1].astype("S"), np.array(["a", b"bb", "é"], object)):
+        for right in forms:
+            assert tk.compare(left, right).identical
+            assert tk.compare(left[[0, 0, 2]], right).first_mismatch == (1,)
+    for stranger in (1, None, np.arange(2)):
+        mixed = words.copy()
+        mixed[1] = stranger
+        for sides in ((mixed, words), (words, mixed), (mixed, mixed)):
+            with pytest.raises(DTypeError, match="expected str or bytes"):
+                tk.compare(*sides)

@@ -51,7 +51,7 @@ class DType:
     def is_vector(self) -> bool:
         return self.lane_type is not None
 
-    @property
+    @cached_property
     def is_packed(self) -> bool:
         """Whether files and runtimes hold it in fewer bits than a NumPy array does."""
         return self.bits not in (0, 8, 16, 32, 64, 128)
@@ -103,7 +103,8 @@ class DType:
 
     def nbytes(self, count: int = 1) -> int:
         """The bytes that `count` elements take when packed."""
-        self._require(self.kind is not Kind.STRING, "fixed size")
+        if not self.bits:
+            self._require(False, "fixed size")
         return -(-count * self.bits * self.lanes // 8)
 
     @property

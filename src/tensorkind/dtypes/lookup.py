@@ -52,6 +52,8 @@ def dtype(source: DTypeLike, ecosystem: str | None = None) -> DType:
         return source
     if isinstance(source, str):
         return _from_name(source, ecosystem)
+    if hasattr(source, "isalignedstruct"):  # spares a NumPy dtype the slow tests below
+        return _from_numpy(source)
     if isinstance(source, Integral | tuple):
         if ecosystem is None:
             raise DTypeError(

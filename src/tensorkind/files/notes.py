@@ -37,6 +37,9 @@ def encode(contents: Contents, carry: Callable[[Tensor], Tensor], *, single: boo
 
     def add(tensor: Tensor) -> str:
         carried = carry(tensor)
+        if carried is tensor and not (tensor.description or tensor.scaling):
+            stored.append(tensor)
+            return tensor.name
         record: Record = {}
         if carried.name != tensor.name:
             carried = carried if single else replace(carried, name=unused(carried.name, taken))

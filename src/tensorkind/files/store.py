@@ -6,7 +6,6 @@ import operator
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
@@ -53,9 +52,10 @@ class TensorFile(Mapping[str, Value]):
             repeated, _ = Counter(tensor.name for tensor in contents.tensors).most_common(1)[0]
             raise InputError(f"it has two tensors named {repeated!r:.200}")
         self._mmap = mmap
-        stamps = () if mmap else ((file, file.stat()) for file in {path.absolute(), *map(Path.absolute, self.parts)})
+        watched = () if mmap or contents.in_memory else {path.absolute(), *map(Path.absolute, self.parts)}
+        stamps = ((file, file.stat()) for file in watched)
         # Smaller files were read whole, unless a model's parser opened them.
-        self._stamps = {file: was for file, was in stamps if file_format.model or was.st_size >= MAP_FROM}
+        self._stamps = {str(file): was for file, was in stamps if file_format.model or was.st_size >= MAP_FROM}
 
     @cached_property
     def specs(self) -> Mapping[str, TensorSpec]:
@@ -90,10 +90,12 @@ class TensorFile(Mapping[str, Value]):
     def require_unchanged(self) -> None:
         """Raises FileError if a file was rewritten in place. One that was replaced or removed can still be read."""
         for file, was in self._stamps.items():
-            with suppress(FileNotFoundError):
-                now = file.stat()
-                if now.st_ino == was.st_ino and (now.st_size, now.st_mtime_ns) != (was.st_size, was.st_mtime_ns):
-                    raise FileError(f"{file} has changed since it was loaded; load it again.")
+            try:
+                now = os.stat(file)  # noqa: PTH116 - twice for each tensor, and a Path would double the cost
+            except FileNotFoundError:
+                continue
+            if now.st_ino == was.st_ino and (now.st_size != was.st_size or now.st_mtime_ns != was.st_mtime_ns):
+                raise FileError(f"{file} has changed since it was loaded; load it again.")
 
     def __contains__(self, name: object) -> bool:
         return name in self.tensors

@@ -55,7 +55,7 @@ def write_packed(file: BinaryIO, placed: Iterable[tuple[Tensor, int]]) -> None:
         nonlocal at
         values, offset = subject
         data = values.packed(start, stop)
-        position = offset + values.dtype.nbytes(start)
+        position = offset + values.dtype.nbytes(start) if start else offset
         with lock:
             if at != position:
                 file.seek(position)

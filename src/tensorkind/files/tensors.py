@@ -117,7 +117,7 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         """When packed, without scales; 0 for strings, which have no fixed size."""
-        return 0 if self.dtype.kind is Kind.STRING else self.dtype.nbytes(self.size)
+        return self.dtype.nbytes(math.prod(self.shape)) if self.dtype.bits else 0
 
     @property
     def type_name(self) -> str:
@@ -154,6 +154,7 @@ class Contents:
     untyped: bool = False
     parts: tuple[Path, ...] = ()  # other files that were read: shards, external data, a folder's files
     shards: Mapping[Path, Sequence[str]] = field(default_factory=dict)  # with the names of their tensors
+    in_memory: bool = False  # nothing is read from the file any more
 
 
 @dataclass(frozen=True)

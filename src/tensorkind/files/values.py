@@ -83,6 +83,11 @@ class PackedValues(Values):
     def flat(self, start: int, stop: int) -> Array:
         return _unpacked(self.packed(start, stop), self.dtype, stop - start)
 
+    def array(self) -> Array:
+        if self.dtype.is_packed:
+            return super().array()
+        return np.ndarray(self.shape, self.dtype.numpy, self.packed(0, self.size))
+
     def mapped(self) -> Array:
         return super().mapped() if self.dtype.is_packed else self.array()
 
@@ -131,6 +136,12 @@ class ArrayValues(Values):
             return self._native(self._array.reshape(-1)[start:stop])
         parts = [contiguous(self._array[box]).reshape(-1) for box in boxes(self.shape, start, stop)]
         return self._native(parts[0] if len(parts) == 1 else np.concatenate(parts))
+
+    def packed(self, start: int, stop: int) -> Bytes:
+        array = self._array
+        if stop - start == self.size and array.dtype is self.dtype.numpy and not self.dtype.is_packed:
+            return contiguous(array).ravel().view(np.uint8)
+        return super().packed(start, stop)
 
     def array(self) -> Array:
         return self._native(self._array)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -15,7 +16,7 @@ from tensorkind.errors import DTypeError, InputError, MismatchError
 from tensorkind.numerics.arrays import Array, ArrayLike, as_array, as_parts, index_of
 from tensorkind.numerics.kernels import Kernel
 from tensorkind.numerics.measures import Comparison, Energies
-from tensorkind.numerics.tiles import run_tiles
+from tensorkind.numerics.tiles import TILE, each_tile, memory_order, run_tiles
 from tensorkind.numerics.vectors import format_value
 
 __all__ = ["Comparison", "assert_close", "compare", "default_tolerance", "has_lost_signal", "underflow_error"]
@@ -128,11 +129,16 @@ def _limit(name: str, value: float | None) -> float:
 def _measure(
     plan: _Plan, actual: Array, expected: Array, rtol: float, atol: float, ulps: float, shift: int = 0
 ) -> Comparison:
-    tiles = run_tiles(plan.kernel, (actual, expected), rtol, atol, ulps, 2.0**-shift)
+    sides, limits = (actual, expected), (rtol, atol, ulps, 2.0**-shift)
+    # Two large tensors that are transposed alike are read as they lie. Only the first mismatch needs C order.
+    axes = memory_order(expected) if expected.size > TILE and not expected.flags.c_contiguous else []
+    turned = axes != sorted(axes) and axes == memory_order(actual)
+    tiles = run_tiles(plan.kernel, tuple(side.transpose(axes) for side in sides) if turned else sides, *limits)
     totals = tiles[0]
     if len(tiles) > 1:
         columns = list(zip(*tiles, strict=True))
-        first = next((tile[1] for tile in tiles if tile[2]), 0)
+        in_order = each_tile(plan.kernel, sides, *limits) if turned and any(columns[2]) else tiles
+        first = next((tile[1] for tile in in_order if tile[2]), 0)
         totals = (any(columns[0]), first, *map(sum, columns[2:5]), *map(max, columns[5:8]), *map(sum, columns[8:]))
     changed, first, mismatches, nans, infinities, max_abs, max_rel, max_ulp, signal, error, energy, product = totals
     if plan.has_float64 and not shift and (signal or max_abs):
@@ -167,11 +173,32 @@ def _compare_other(
             f"Cannot compare {found} with the expected {wanted}; strings need strings, and vectors as many lanes."
         )
     # Each unequal string counts as an error of one in a signal of ones.
-    if {*map(type, actual.ravel().tolist())} == {*map(type, expected.ravel().tolist())} == {str}:
-        equal = np.asarray(actual == expected)
-    else:
-        equal = np.fromiter(map(_same_text, actual.flat, expected.flat), bool, actual.size).reshape(actual.shape)
+    equal = _equal_strings(actual.reshape(-1), expected.reshape(-1)).reshape(actual.shape)
     return compare(equal, np.ones_like(equal))
+
+
+def _equal_strings(actual: Array, expected: Array) -> Array:
+    if actual.dtype.kind != expected.dtype.kind:
+        actual, expected = actual.astype(object, copy=False), expected.astype(object, copy=False)
+    kind = _text_type(expected)
+    if kind is not None:
+        with suppress(ValueError):  # from an object that has no single truth value
+            equal: Array = actual == expected
+            if equal.all() or _text_type(actual[~equal]) is kind:  # what equals text needs no look at its type
+                return equal
+    return np.fromiter(map(_same_text, actual, expected), bool, actual.size)
+
+
+def _text_type(array: Array) -> type | None:
+    """str or bytes, if all elements are of that type."""
+    if array.dtype != object and not hasattr(array.dtype, "na_object"):
+        return bytes if array.dtype.kind == "S" else str
+    items = array.tolist()
+    try:
+        "".join(items)  # four times as fast as asking each for its type
+    except TypeError:
+        return bytes if {*map(type, items)} == {bytes} else None
+    return str
 
 
 def _same_text(left: object, right: object) -> bool:

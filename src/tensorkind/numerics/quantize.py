@@ -147,15 +147,28 @@ def dequantize(q: Quantized, dtype: DTypeLike = "float32", *, out: ArrayLike | N
     """The real values, (stored - zero_point) * scale. The product is in float32 unless `dtype` is float64."""
     if not isinstance(q, Quantized):
         raise InputError(f"Cannot dequantise a {type(q).__name__}; expected Quantized(values, Quantization(scale)).")
-    array, target, parameters = as_array(q.values), find_dtype(dtype), q.quantization
-    if not target.is_float or target.is_vector or target.bits < 16:
-        raise DTypeError(f"Cannot dequantise to {target}; expected float16, bfloat16, float32 or float64.")
+    array, parameters = as_array(q.values), q.quantization
     grouping = find_grouping(array.shape, parameters.axis, parameters.block)
-    scales = as_parameters("scale", parameters.scale, grouping, exact_float(target))
     factor = 1.0 if q.global_scale is None else float(q.global_scale)
     if q.scheme is not None:
         require_choice("The scheme", q.scheme, BLOCK_SCHEMES)
         factor *= BLOCK_SCHEMES[q.scheme].element_scale
+    scale, zero_point = parameters.scale, parameters.zero_point
+    # As keys, 0.0 and -0.0 are one.
+    is_plain = grouping.axis is None and type(scale) is float and type(zero_point) is int and scale * factor != 0
+    plan = _cached_dequantizer if is_plain else _dequantizer
+    return plan(_real_type(array.dtype), find_dtype(dtype), grouping, scale, zero_point, factor).apply(array, out)
+
+
+def _dequantizer(
+    source: DType, target: DType, grouping: Grouping, scale: ArrayLike, zero_point: ArrayLike, factor: float
+) -> Affine:
+    if not target.is_float or target.is_vector or target.bits < 16:
+        raise DTypeError(f"Cannot dequantise to {target}; expected float16, bfloat16, float32 or float64.")
+    scales = as_parameters("scale", scale, grouping, exact_float(target))
     if factor != 1:
         scales = np.asarray(scales * factor)
-    return Affine(_real_type(array.dtype), target, grouping, scales, parameters.zero_point, None).apply(array, out)
+    return Affine(source, target, grouping, scales, zero_point, None)
+
+
+_cached_dequantizer = lru_cache(maxsize=1024)(_dequantizer)

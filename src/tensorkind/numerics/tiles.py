@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -40,6 +40,11 @@ def run_tiles(kernel: Kernel, sources: tuple[Array, ...], *rest: Any, unit: int 
     stride = _even_stride(size, TILE, math.lcm(unit, _LINE) if unit < TILE // _LINE else unit)
     slices = [(start, (slice(start, start + stride),)) for start in range(0, size, stride)]
     return parallel_map(partial(_run_box, kernel, [source.reshape(-1) for source in sources], rest), slices)
+
+
+def each_tile(kernel: Kernel, sources: tuple[Array, ...], *rest: Any) -> Iterator[Any]:
+    """`run_tiles` on one thread, for a caller that may stop early."""
+    return (_run_box(kernel, sources, rest, box) for box in _boxes(sources[0].shape, 1))
 
 
 def _run_box(kernel: Kernel, sources: Sequence[Array], rest: tuple[Any, ...], box: _Box) -> Any:

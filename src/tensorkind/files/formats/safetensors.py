@@ -22,6 +22,8 @@ from tensorkind.files.text.strict_json import parse_json
 from tensorkind.files.values import PackedValues
 
 METADATA = "__metadata__"
+# Copying a tiny tensor costs less than asking whether its file has changed, which a mapped file needs at each access.
+_TINY_TENSOR_BYTES, _COPIED_FILE_BYTES = 4096, 16 << 20
 _SPELLINGS = {name: entry.spelling for name, entry in ECOSYSTEMS["safetensors"].entries.items()}
 _TYPES = {spelling: SCALARS[name] for name, spelling in _SPELLINGS.items()}
 
@@ -37,6 +39,9 @@ def read(path: Path, hint: Hint) -> Contents:
     buffer.require(start, "its header")
     header = parse_json(buffer.data[8:start].decode(), "its header")
     metadata = notes.checked_metadata(header.pop(METADATA, None) or {})
+    in_memory = len(buffer) <= min(len(header) * _TINY_TENSOR_BYTES, _COPIED_FILE_BYTES)
+    if in_memory:
+        buffer = Buffer(bytes(buffer.data))
     tensors, extents = [], []
     layouts: dict[tuple[object, ...], tuple[DType, tuple[int, ...], int]] = {}  # few, however many tensors there are
     for name, entry in header.items():
@@ -58,7 +63,7 @@ def read(path: Path, hint: Hint) -> Contents:
     buffer.require(start + end, "its data")
     if start + end != len(buffer):
         raise InputError(f"it has {len(buffer) - start - end:,} bytes more than its header accounts for")
-    return Contents(tensors, metadata)
+    return Contents(tensors, metadata, in_memory=in_memory)
 
 
 def write(path: Path, contents: Contents) -> None:
@@ -71,7 +76,7 @@ def write(path: Path, contents: Contents) -> None:
     for tensor in stored.tensors:
         spelling = _SPELLINGS[tensor.dtype.name]
         header[tensor.name] = {"dtype": spelling, "shape": tensor.shape, "data_offsets": offsets[tensor.name]}
-    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False, check_circular=False).encode()
     text += b" " * (-len(text) % 8)
     check_header_size(len(text))
     with atomic_file(path) as file:
@@ -87,10 +92,8 @@ def _layout(name: str, entry: dict[str, Any]) -> tuple[DType, tuple[int, ...], i
 
 
 def _carry(tensor: Tensor) -> Tensor:
-    if tensor.dtype.kind is Kind.STRING:
-        raise InputError(f"{subject(tensor.name)} holds strings, which safetensors cannot; use .npz, .json or .pb")
-    if tensor.name in ("", METADATA):
-        tensor = replace(tensor, name="tensor")
-    while tensor.dtype.name not in _SPELLINGS or tensor.size * tensor.dtype.bits % 8:
+    while tensor.dtype.name not in _SPELLINGS or (tensor.dtype.is_packed and tensor.size * tensor.dtype.bits % 8):
+        if tensor.dtype.kind is Kind.STRING:
+            raise InputError(f"{subject(tensor.name)} holds strings, which safetensors cannot; use .npz, .json or .pb")
         tensor = notes.as_packed(tensor)
-    return tensor
+    return replace(tensor, name="tensor") if tensor.name in ("", METADATA) else tensor

@@ -126,22 +126,19 @@ class Encoder:
     def _float(self, values: Lanes) -> Lanes:
         """Float to float."""
         layout, source = format_of(self.target), NATIVE[values.element]
-        usual = self.rounder.mode == "nearest_even" and self.overflow == "infinity"
         if layout in NATIVE.values() and source.fits_in(layout):
             widened = values.to(f"f{layout.bits}")
             if self.overflow == "saturate":
                 widened = select(values.is_nan(), widened, widened.at_least(layout.min).at_most(layout.max))
             return widened.view(f"u{layout.bits}")
-        if usual and (layout == SINGLE or (layout == HALF and source == SINGLE and self.program.converts_half)):
-            return values.to(f"f{layout.bits}").view(f"u{layout.bits}")
+        if self.rounder.mode == "nearest_even" and layout.signed:
+            if source == DOUBLE and layout.bits <= 16 and self.overflow in ("infinity", "saturate"):
+                return self._float(self._as_odd_single(values))
+            if self.overflow in ("infinity", "error") and (codes := self._nearest_even(values, layout)) is not None:
+                return codes if self.overflow == "infinity" else self._refuse_overflow(values, codes, layout)
 
         bits = values.view(f"u{values.bits}")
         negative = bits.view(f"i{values.bits}") < 0
-        if usual and layout.exponent_bits == source.exponent_bits:
-            # Infinity and the sign are in place already, so bfloat16 is the rounded top half.
-            rounded = bits + self.rounder.increment(bits, source.bits - layout.bits, negative)
-            return self._where_nan(values, bits | 1 << source.mantissa_bits - 1, rounded).top(stored_as(self.target))
-
         if not layout.signed and self.overflow == "saturate":
             codes = self._bounded(values.at_least(layout.min), negative, layout)
             return self._where_nan(values, _nan_code(layout), codes)
@@ -162,6 +159,38 @@ class Encoder:
                 return self._where_nan(values, sign ^ self.nan_code, codes)
             return self._replace_nan(codes, values)
         return codes if layout.has_negative_zero else self._where_nan(values, nan, codes)
+
+    def _nearest_even(self, values: Lanes, layout: FloatFormat) -> Lanes | None:
+        """The codes, overflowing to infinity, of the formats that have a short way there."""
+        source = NATIVE[values.element]
+        if layout == SINGLE or (layout == HALF and source == SINGLE and self.program.converts_half):
+            return values.to(f"f{layout.bits}").view(f"u{layout.bits}")
+        if layout.exponent_bits != source.exponent_bits:
+            return None
+        # Infinity and the sign are in place already, so bfloat16 is the rounded top half.
+        bits = values.view(f"u{values.bits}")
+        rounded = bits + self.rounder.increment(bits, source.bits - layout.bits, values < 0)
+        return self._where_nan(values, bits | 1 << source.mantissa_bits - 1, rounded).top(stored_as(self.target))
+
+    def _refuse_overflow(self, values: Lanes, codes: Lanes, layout: FloatFormat) -> Lanes:
+        """For the codes of `_nearest_even`. NaN gets the one code that it has under every other rule."""
+        sign = 1 << layout.bits - 1
+        special = codes & sign - 1 > layout.max_code
+        result, overflowed = Variable(codes), Variable(special.like(0))
+        with self.program.when(special.any(), rare=True):
+            overflowed.value = special & values.is_finite()
+            result.value = select(values.is_nan(), codes & sign | _nan_code(layout), codes)
+        self.refused.append(overflowed.value)
+        return result.value
+
+    def _as_odd_single(self, values: Lanes) -> Lanes:
+        """Float32 that rounds to 16 bits as this float64 does: an odd last bit stands for all that was dropped."""
+        # So few bits are exact even among float32's subnormals, as far down as bfloat16 reaches.
+        dropped = (1 << DOUBLE.mantissa_bits - HALF.mantissa_bits - 2) - 1
+        bits = values.view("u64")
+        single = ((bits | (bits & dropped) + dropped) & ~bits.like(dropped)).view("f64").to("f32")
+        plain_nan = single.view("u32") & 1 << SINGLE.bits - 1 | _nan_code(SINGLE)
+        return self._where_nan(single, plain_nan.view("f32"), single)
 
     def _sign_on_top(self, bits: Lanes, element: str) -> Lanes:
         """Narrower lanes whose top bit is the sign."""
