@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any, Literal
 
@@ -156,7 +157,7 @@ def dequantize(q: Quantized, dtype: DTypeLike = "float32", *, out: ArrayLike | N
     scale, zero_point = parameters.scale, parameters.zero_point
     # As keys, 0.0 and -0.0 are one.
     is_plain = grouping.axis is None and type(scale) is float and type(zero_point) is int and scale * factor != 0
-    plan = _cached_dequantizer if is_plain else _dequantizer
+    plan: Callable[..., Affine] = _cached_dequantizer if is_plain else _dequantizer
     return plan(_real_type(array.dtype), find_dtype(dtype), grouping, scale, zero_point, factor).apply(array, out)
 
 
