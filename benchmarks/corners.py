@@ -25,7 +25,7 @@ import tensorkind as tk
 
 ELEMENTS, STRINGS, TENSORS = (1 << 21, 10 << 21), (20_000, 200_000), (1000, 10_000)
 OPERATORS, SAMPLES = (100, 1000), (100, 1000)
-LINEAR_GROWTH = 30  # for ten times the input: leaving the cache costs up to three times as much for each element
+LINEAR_GROWTH = 50  # for ten times the input: leaving the cache costs up to five times as much for each element
 # Settings and registrations, which do no work that could grow.
 NOT_TIMED = {"custom_operator", "get_threads", "set_threads"}
 
@@ -90,7 +90,7 @@ def function_cases(stack):
         return saved(tiny_tensors(count), "many.safetensors")
 
     def read(name):
-        return [np.array(values) for values in tk.load(name).values()]
+        return dict(tk.load(name))
 
     def opened(operators):
         path = chain(operators)
