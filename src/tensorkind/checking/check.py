@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from tensorkind.checking.judging.status import Verdict
 from tensorkind.checking.outputs import lost_signature
-from tensorkind.checking.request import Request
+from tensorkind.checking.request import Request, Stages
 from tensorkind.checking.session import Outcome, ReferenceRefusedError, Session
 from tensorkind.checking.sides.opening import RecordingFile, resolve
 from tensorkind.checking.sides.protocol import Sides
 from tensorkind.errors import InputError
-from tensorkind.jobs import CORES, Progress
+from tensorkind.jobs import CORES
 from tensorkind.runtimes.registry import Choice
 
 
-def run_check(request: Request, progress: Progress = lambda done, total: None) -> Outcome:
+def run_check(request: Request, progress: Stages = lambda label: lambda done, total: None) -> Outcome:
     if request.jobs is not None and request.jobs < 1:
         raise InputError(f"{request.jobs} jobs would run nothing; expected 1 or more.")
     given = [side for side in (request.reference, request.candidate) if side is not None]
@@ -37,7 +37,7 @@ def run_check(request: Request, progress: Progress = lambda done, total: None) -
         return _noted(outcome, [f"The reference kernels cannot run it, so {plainest.kernels} stands in. {refusal}"])
 
 
-def _check_signatures(request: Request, choices: Sequence[Choice | RecordingFile], progress: Progress) -> Outcome:
+def _check_signatures(request: Request, choices: Sequence[Choice | RecordingFile], progress: Stages) -> Outcome:
     """Unless one is chosen, every entry point of the reference has to be there and agree. The worst is reported."""
     first = _check_signature(request, choices, request.signature, progress)
     checked = first.sides[0].graph.signature
@@ -75,7 +75,7 @@ def _lost_signatures(sides: Sides) -> list[str]:
 
 
 def _check_signature(
-    request: Request, choices: Sequence[Choice | RecordingFile], signature: str | None, progress: Progress
+    request: Request, choices: Sequence[Choice | RecordingFile], signature: str | None, progress: Stages
 ) -> Outcome:
     with Session(request, choices, signature) as session:
         shared = _shared_signatures(session.sides)

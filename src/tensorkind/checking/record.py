@@ -7,8 +7,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from tensorkind.checking.inputs.dataset import slots_for, suppliers_for
 from tensorkind.checking.inputs.planning import first_that_runs
 from tensorkind.checking.inputs.shapes import InputSpecs
@@ -19,6 +17,8 @@ from tensorkind.checking.settings import Feeding
 from tensorkind.checking.sides.live import LiveSide
 from tensorkind.checking.sides.manifest import EXPOSED, Manifest
 from tensorkind.checking.sides.protocol import REFERENCE, Sample, Values
+from tensorkind.checking.windows.scratch import Scratch
+from tensorkind.checking.windows.walk import Route, Walk, every_tensor
 from tensorkind.dtypes import TensorSpec, dtype
 from tensorkind.errors import InputError
 from tensorkind.files.formats import table as formats
@@ -83,16 +83,18 @@ def record(
         dataset, first_results, _ = first_that_runs([side], slots, suppliers, feeding)
         if feeding.samples is None and all(len(supplier) == 1 for supplier in suppliers.values()):
             dataset = replace(dataset, count=1)
-        observe = stack.enter_context(side.observer()) if layers else None
+        route, scratch = Route(graph) if layers else None, Scratch()
         columns: dict[str, Array] = {}
         size = chunk_size(dataset, first_results)
         for start in range(0, dataset.count, size):
             samples = dataset.samples(range(start, min(start + size, dataset.count)))
             for sample, results in zip(samples, side.outputs(samples), strict=True):
-                values = observe(sample) if observe else dict(sample.feeds[REFERENCE])
-                values |= {name + EXPOSED: values[name] for name in graph.source.outputs if observe}
-                values |= {name: results[name] for name in graph.source.outputs}
-                _add_sample(columns, values, sample)
+                _add_sample(columns, sample.feeds[REFERENCE], sample, scratch)
+                _add_sample(columns, {name: results[name] for name in graph.source.outputs}, sample, scratch)
+            for window in every_tensor(Walk(side, route, samples, route.places)) if route else ():
+                for sample, values in zip(samples, window, strict=True):
+                    exposed = {name + EXPOSED * (name in graph.source.outputs): v for name, v in values.items()}
+                    _add_sample(columns, exposed, sample, scratch)
 
     inputs, outputs = [specs.reference.name for specs in described], graph.source.outputs
     for name in outputs:
@@ -121,13 +123,13 @@ def record(
     return Recording(str(side.model.choice), path, dataset.count, summaries, written, len(inner), holds_one)
 
 
-def _add_sample(columns: dict[str, Array], values: Values, sample: Sample) -> None:
+def _add_sample(columns: dict[str, Array], values: Values, sample: Sample, scratch: Scratch) -> None:
     index, count = sample.index, sample.total
     for name, value in values.items():
         if count == 1:
-            columns[name] = value
+            columns[name] = scratch.keep(value)
             continue
-        column = columns[name] if index else columns.setdefault(name, np.empty((count, *value.shape), value.dtype))
+        column = columns[name] if index else columns.setdefault(name, scratch.empty((count, *value.shape), value.dtype))
         if column.shape[1:] != value.shape:
             raise InputError(
                 f"{name!r} changes shape at {sample.name}, so the samples do not stack. Record them one by one."

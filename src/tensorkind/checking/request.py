@@ -1,11 +1,14 @@
 """What is to be checked."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from tensorkind.checking.settings import Data, Feeding, Tolerance
+from tensorkind.jobs import Progress
 from tensorkind.runtimes.registry import ModelLike
 from tensorkind.runtimes.worker.process import DEFAULT_TIMEOUT
+
+Stages = Callable[[str], Progress]  # starts the next stage of the work, under a label
 
 
 @dataclass(frozen=True)

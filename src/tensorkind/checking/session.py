@@ -16,19 +16,20 @@ from tensorkind.checking.inspection.layers import layers_of, side_summary, tenso
 from tensorkind.checking.judging.outputs import verdict_of
 from tensorkind.checking.measuring.choices import Form, choice_of
 from tensorkind.checking.measuring.output_loss import Watched
-from tensorkind.checking.measuring.sampling import Losses, measure_outputs
+from tensorkind.checking.measuring.sampling import Losses, measure_outputs, results_of
 from tensorkind.checking.outputs import OutputJudge, lost_output, misshapen_tensor
-from tensorkind.checking.request import Request
+from tensorkind.checking.request import Request, Stages
 from tensorkind.checking.results import Result
 from tensorkind.checking.sides.opening import RecordingFile, open_sides
-from tensorkind.checking.sides.protocol import Sample, Side, Sides, both
+from tensorkind.checking.sides.protocol import Sample, Seen, Side, Sides, both, take_turns
 from tensorkind.errors import InputError, ModelError, WorkerDiedError
-from tensorkind.jobs import CORES, Progress
+from tensorkind.jobs import CORES
 from tensorkind.models.graph import Role
 from tensorkind.numerics.compare import compare
 from tensorkind.runtimes.registry import Choice
 
 MAX_INNER_TENSORS = 100_000
+_KEPT_OUTPUT_BYTES = 1 << 23  # so many values show a cause as well as more would
 _OUTPUTS_ONLY_SAMPLES = 16  # the outputs alone decide, and quantisation noise varies much from one sample to the next
 
 
@@ -57,9 +58,10 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def check(self, progress: Progress) -> Outcome:
+    def check(self, progress: Stages) -> Outcome:
         request, sides = self._request, self.sides
-        both(_load_kernels, lambda: both(partial(_load_reference, sides[0]), sides[1].load))
+        load_reference = partial(_load_reference, sides[0])
+        both(_load_kernels, load_reference if take_turns(sides) else partial(both, load_reference, sides[1].load))
         plan = make_plan(sides, request.feeding, request.pairs)
         closed = [side.why_closed for side in sides if side.why_closed]
         looks_inside = not (request.outputs_only or closed)
@@ -71,15 +73,13 @@ class Session:
         ):
             plan = replace(plan, dataset=replace(plan.dataset, count=max(plan.dataset.count, _OUTPUTS_ONLY_SAMPLES)))
         watched = self._watched(plan)
-        jobs = request.jobs or max(1, CORES // 2)
+        jobs, advance = request.jobs or (1 if take_turns(sides) else max(1, CORES // 2)), progress("Comparing outputs")
         losses = measure_outputs(
-            sides, self._reopen, plan, watched, request.tolerance, jobs=jobs, cluster=request.cluster, progress=progress
+            sides, self._reopen, plan, watched, request.tolerance, jobs=jobs, cluster=request.cluster, progress=advance
         )
         samples = _worst_samples(plan, losses)
-        untouched = list(
-            zip(*both(partial(sides[0].outputs, samples), partial(sides[1].outputs, samples)), strict=True)
-        )
-        inspection = self._inspect(plan, samples) if looks_inside else None
+        untouched = _results_of(samples, plan, sides)
+        inspection = self._inspect(plan, samples, progress) if looks_inside else None
 
         judge = OutputJudge(sides, plan.dataset, request.tolerance, inspection, untouched)
         outputs = list(judge.results(watched, losses.outputs))
@@ -139,7 +139,7 @@ class Session:
             raise InputError("--labels needs the inputs that they belong to; supply those with --input.")
         return with_labels(watched, examples, request.labels, count)
 
-    def _inspect(self, plan: Plan, samples: Sequence[Sample]) -> Inspection:
+    def _inspect(self, plan: Plan, samples: Sequence[Sample], progress: Stages) -> Inspection:
         sides = self.sides
         for side in sides:
             side.unload()
@@ -161,6 +161,7 @@ class Session:
                 self._request.tolerance,
                 is_invented=plan.dataset.is_invented,
                 ranged=ranged,
+                progress=progress,
             )
         except ModelError as error:
             # Passing on the outputs alone could hide a fault that the user expects to be looked for.
@@ -216,6 +217,17 @@ def _worst_samples(plan: Plan, losses: Losses) -> list[Sample]:
         return [value.shape for value in sample.feeds[0].values()]
 
     return [sample for sample in samples if shapes(sample) == shapes(samples[0])]
+
+
+def _results_of(samples: Sequence[Sample], plan: Plan, sides: Sides) -> Seen:
+    """Of as many of them as are worth keeping."""
+    size = sum(value.nbytes for value in plan.first_results[0][0].values())
+    samples = samples[: _KEPT_OUTPUT_BYTES // max(size, 1) + 1]
+    later = [sample for sample in samples if sample.index >= len(plan.first_results)]
+    known = dict(enumerate(plan.first_results)) | dict(
+        zip((s.index for s in later), results_of(sides, later), strict=True)
+    )
+    return [known[sample.index] for sample in samples]
 
 
 def _left_over(plan: Plan, sides: Sides, inspection: Inspection | None) -> tuple[list[str], list[str]]:

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from tensorkind.cli import options
-from tensorkind.cli.output import JsonFlag, print_note, progress, show, show_json, write
+from tensorkind.cli.output import JsonFlag, print_note, show, show_json, stages, write
 
 
 def command(
@@ -87,7 +87,7 @@ def command(
         cluster,
         labels,
     )
-    with progress("Checking") as advance:
+    with stages("Loading") as advance:
         outcome = run_check(request, advance)
     result = outcome.result
     if html:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, TextIO
 
@@ -61,13 +61,24 @@ def print_error(message: str) -> None:
 
 @contextmanager
 def progress(label: str) -> Iterator[Progress]:
-    """A bar on standard error, if that is a terminal, which vanishes when the work is done."""
+    with stages(label) as start:
+        yield start(label)
+
+
+@contextmanager
+def stages(first: str) -> Iterator[Callable[[str], Progress]]:
+    """A bar on standard error, if that is a terminal, which vanishes when the work is done. Each stage restarts it."""
     if not (sys.stderr and sys.stderr.isatty()):
-        yield lambda done, total: None
+        yield lambda label: lambda done, total: None
         return
     from rich.console import Console
     from rich.progress import Progress as Bar
 
     with Bar(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        task = bar.add_task(first, total=None)
+
+        def start(label: str) -> Progress:
+            bar.reset(task, description=label)
+            return lambda done, total: bar.update(task, completed=done, total=total)
+
+        yield start

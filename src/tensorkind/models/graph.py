@@ -170,6 +170,11 @@ class Graph(ABC):
                 sizes.append(self.specs[stored].size or 0)
         return max(sizes)
 
+    def weight_bytes(self, operators: Iterable[Operator]) -> int:
+        """The size of the constants that these operators read themselves."""
+        specs = (self.specs.get(name) for name in {n for op in operators for n in op.inputs if n in self.constants})
+        return sum(spec.dtype.nbytes(spec.size) for spec in specs if spec and spec.size and spec.dtype.bits)
+
     def stored_behind(self, name: str) -> tuple[str | None, list[Operator]]:
         """The constant that a tensor is another type or layout of, and the operators on the way back to it."""
         passed: list[Operator] = []

@@ -56,6 +56,10 @@ class Program:
         self._model, self._key = weakref.proxy(model), next(self._keys)  # a cycle would keep the worker alive
         self._loaded_in: Worker | None = None
 
+    @property
+    def is_loaded(self) -> bool:
+        return self._loaded_in is not None
+
     def load(self) -> Worker:
         """Loads it again, in a new worker, if the last one died."""
         worker: Worker = self._model.worker()

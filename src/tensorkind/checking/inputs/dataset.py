@@ -23,6 +23,8 @@ from tensorkind.numerics.arrays import Array
 USUAL_SAMPLES = 4
 # A model with few inputs needs more samples to show as much.
 MOST_DEFAULT_SAMPLES, _ENOUGH_VALUES = 32, 256
+# A large input shows as much in fewer. Two still show whether the outputs follow it.
+_FEWEST_SAMPLES, _MANY_VALUES = 2, 1 << 20
 
 
 class Supplier(Protocol):
@@ -125,6 +127,8 @@ class Dataset:
 
     @property
     def usual_count(self) -> int:
+        if self.elements > _MANY_VALUES:
+            return _FEWEST_SAMPLES
         return min(max(USUAL_SAMPLES, _ENOUGH_VALUES // max(self.elements, 1)), MOST_DEFAULT_SAMPLES)
 
     def name(self, index: int) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
@@ -13,9 +14,10 @@ from tensorkind.checking.inputs.supplied import Given, Slot
 from tensorkind.checking.pairing.interface import Overrides, input_pairings, pair_outputs
 from tensorkind.checking.pairing.pairs import Pair
 from tensorkind.checking.settings import Feeding
-from tensorkind.checking.sides.protocol import Recorded, Seen, Side, Sides, Values, both
+from tensorkind.checking.sides.protocol import Recorded, Seen, Side, Sides, Values, kept_outputs, on_both, take_turns
 from tensorkind.dtypes import dtype, format_shape
 from tensorkind.errors import InputError, ModelError, WorkerDiedError
+from tensorkind.numerics.stats import Stats, stats
 
 # No other pairing is tried once one agrees to a thousandth, and a less likely one has to halve the error.
 _CONVINCING_DB, _CLEARLY_BETTER_DB = 60.0, 6.0
@@ -136,18 +138,21 @@ def first_that_runs(
     """
     failure = None
     for dataset in _datasets(sides, slots, suppliers, feeding, mood):
-        count = min(dataset.count, dataset.usual_count, max(1, _PROBE_ELEMENTS // max(dataset.elements, 1)))
+        # Sides that take turns would have to be loaded again for the rest.
+        is_costly = len(sides) > 1 and take_turns((sides[0], sides[1]))
+        probed = dataset.count if is_costly else max(1, _PROBE_ELEMENTS // max(dataset.elements, 1))
+        count = min(dataset.count, dataset.usual_count, probed)
         samples = dataset.samples(range(count))
 
         def outcome(side: Side) -> list[Values] | ModelError:
             try:
-                return side.outputs(samples)  # noqa: B023 - called within the iteration
+                return kept_outputs(side, samples)  # noqa: B023 - called within the iteration
             except WorkerDiedError:
                 raise
             except ModelError as error:
                 return error
 
-        ours, theirs = both(lambda: outcome(sides[0]), lambda: outcome(sides[-1]) if len(sides) > 1 else [])
+        ours, theirs = on_both((sides[0], sides[1]), outcome) if len(sides) > 1 else (outcome(sides[0]), [])
         fed = ", ".join(f"{feed.pair.reference.name}{format_shape(feed.shape)}" for feed in dataset.feeds)
         remedy = f" It was fed {fed}. {_FLAGS}" if dataset.is_generated else ""
         if isinstance(ours, ModelError):
@@ -169,5 +174,5 @@ def first_that_runs(
 def _blanks(results: Sequence[Values]) -> int:
     """Counts the float outputs that hold NaN, or one value throughout. Such an output would compare little."""
     floats = (name for name, value in results[0].items() if dtype(value.dtype).is_float)
-    columns = (np.concatenate([result[name].ravel() for result in results]) for name in floats)
-    return sum(bool(np.isnan(values).any() or (values.size > 1 and (values == values[0]).all())) for values in columns)
+    spreads = (reduce(Stats.merge, (stats(result[name]) for result in results)) for name in floats)
+    return sum(bool(spread.nans or (spread.count > 1 and not spread.min < spread.max)) for spread in spreads)

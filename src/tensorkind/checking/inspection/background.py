@@ -41,7 +41,7 @@ def with_inspection(known: Background, pair: Pair, inspection: Inspection, untou
     clipping, rounding = (sum(getattr(use, loss) / use.variation for use in uses) for loss in ("clipping", "rounding"))
     noise = sum(each.own.error.total / each.own.variation for each in behind.values() if each.own.variation)
     is_requantized = any(each.group.pair.reference.grid.step for each in behind.values())
-    plain, exposed = (likeness(pair, results).snr_db for results in (untouched, inspection.seen))
+    plain, exposed = likeness(pair, untouched).snr_db, inspection.accumulated_db[pair.names]
     witnesses, is_decided = _before_last_step(pair, inspection)
     statuses = frozenset(finding.status for finding in behind.values())
     return replace(

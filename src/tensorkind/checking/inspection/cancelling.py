@@ -17,8 +17,9 @@ def without_false_pairs(
     findings: Findings, pairs: Sequence[Pair], given: Sequence[Pair], structures: Structures, examiner: Examiner
 ) -> tuple[Findings, list[Pair]]:
     def examined(dropped: set[Names], known: Mapping[object, Finding]) -> Findings:
-        groups = groups_of(structures, [pair for pair in pairs if pair.names not in dropped])
-        fresh = examiner.examine([group for group in groups if group.key not in known], are_merged=True)
+        left = [pair for pair in pairs if pair.names not in dropped]
+        groups = groups_of(structures, left)
+        fresh = examiner.examine([group for group in groups if group.key not in known], left, are_merged=True)
         by_key = dict(known) | {finding.group.key: finding for finding in fresh}
         return {group.pair.names: by_key[group.key] for group in groups}
 

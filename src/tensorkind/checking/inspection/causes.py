@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -11,12 +11,13 @@ import numpy as np
 from tensorkind.checking.inspection.findings import ConstantFinding, Finding
 from tensorkind.checking.judging.operators import is_wrong_gain, judge_error
 from tensorkind.checking.judging.status import Status
-from tensorkind.checking.measuring.cuts import Cuts
-from tensorkind.checking.measuring.own_error import Leads, on_common_range
+from tensorkind.checking.measuring.cuts import Cuts, Window
+from tensorkind.checking.measuring.own_error import on_common_range
 from tensorkind.checking.measuring.precision import with_bodies
 from tensorkind.checking.pairing.pairs import Names, Pair
 from tensorkind.checking.pairing.structure import INCIDENTAL, Structures
 from tensorkind.checking.results import Example
+from tensorkind.checking.windows.scratch import Scratch
 from tensorkind.models.constants import Use
 from tensorkind.models.graph import PRODUCTS, Operator
 from tensorkind.numerics.arrays import Array
@@ -52,18 +53,15 @@ def causes_in(pair: Pair, samples: Sequence[tuple[Array, Array]]) -> list[Cause]
     return kept or [cause for cause in first if all(cause in of(*sample) for sample in samples[1:])]
 
 
-def explanations(findings: Sequence[Finding], cuts: Cuts, leads: Callable[[], Leads]) -> dict[Names, Explanation]:
+def explanations(findings: Sequence[Finding], pairs: Sequence[Pair], cuts: Cuts) -> dict[Names, Explanation]:
     named = sorted((f for f in findings if f.status.is_named), key=lambda finding: -finding.status.rank)
-    chosen = [*named[:_MOST_EXPLAINED], *filter(_may_be_ties, findings)][: 2 * _MOST_EXPLAINED]
-    examples = _examples(chosen, cuts, leads()) if chosen else {}
+    chosen = {id(f) for f in [*named[:_MOST_EXPLAINED], *filter(_may_be_ties, findings)][: 2 * _MOST_EXPLAINED]}
+    shown = dict(_by_values({f.group.pair.names: f for f in findings if id(f) in chosen}, pairs, cuts))
     found = {}
     for finding in findings:
-        pair, by_values = finding.group.pair, []
-        samples = examples.get(pair.names, [])
-        if samples and (not finding.status.is_named or judge_error(finding.own, finding.rounding).is_named):
-            by_values = causes_in(pair, [(each.actual, each.expected) for each in samples])
+        pair = finding.group.pair
+        by_values, worst = shown.get(pair.names, ([], None))
         if finding.status.is_named:
-            worst = max(samples, key=lambda each: compare(each.actual, each.expected).error_energy, default=None)
             found[pair.names] = _explanation(finding, by_values, worst, cuts.structures)
         else:
             causes = [cause for cause in by_values if cause.kind in ("ties", "truncation")]
@@ -80,34 +78,52 @@ def _may_be_ties(finding: Finding) -> bool:
     return is_rounding and not group.has(*PRODUCTS) and own.unequal > _MANY_TIES * own.values
 
 
-def _examples(findings: Sequence[Finding], cuts: Cuts, leads: Leads) -> dict[Names, list[Example]]:
-    """Runs these groups once more, and keeps their values."""
-    groups = [finding.group for finding in findings]
-    reads = list({read.names: read for group in groups for read in group.reads}.values())
-    found: dict[Names, list[Example]] = {group.pair.names: [] for group in groups}
+def _examples(findings: Sequence[Finding], window: Window, cuts: Cuts) -> dict[Names, list[Example]]:
+    """Runs a window's groups once more, and keeps their values."""
+    fed = window.fed(window.groups)
+    found: dict[Names, list[Example]] = {group.pair.names: [] for group in window.groups}
     with ExitStack() as stack:
         runs = {
-            side: stack.enter_context(
-                cuts.load(side, (r.names[side] for r in reads), [g.pair.names[side] for g in groups])
-            )
+            side: stack.enter_context(cuts.load(side, (p.names[side] for p in fed), [names[side] for names in found]))
             for side in (0, 1)
             if cuts.sides[side].cut
         }
-        for sample, lead in leads:
-            feeds = cuts.feeds(reads, sample, lead)
+        for sample, lead in window.leads:
+            feeds = cuts.feeds(fed, sample, lead)
             ours, theirs = (runs[side](feeds[side]) if side in runs else lead for side in (0, 1))
-            for group, finding in zip(groups, findings, strict=True):
-                if aligned := on_common_range(group.pair, (ours, theirs), finding.rounding.full_channels):
+            for finding in findings:
+                pair = finding.group.pair
+                if aligned := on_common_range(pair, (ours, theirs), finding.rounding.full_channels):
                     stored = [
-                        {
-                            name: feeds[side][name]
-                            for name in cuts.structures[side].graph.upstream([written], feeds[side])[1]
-                        }
+                        {name: feeds[side][name] for name in cuts.sides[side].graph.upstream([written], feeds[side])[1]}
                         | {written: results[written]}
-                        for side, (written, results) in enumerate(zip(group.pair.names, (ours, theirs), strict=True))
+                        for side, (written, results) in enumerate(zip(pair.names, (ours, theirs), strict=True))
                     ]
-                    found[group.pair.names].append(Example(sample.name, *aligned, *stored))
+                    found[pair.names].append(Example(sample.name, *aligned, *stored))
     return found
+
+
+def _by_values(
+    findings: Mapping[Names, Finding], pairs: Sequence[Pair], cuts: Cuts
+) -> Iterator[tuple[Names, tuple[list[Cause], Example | None]]]:
+    """What these groups' values bear out, and each one's worst sample."""
+    scratch = Scratch()
+    for window in cuts.windows([finding.group for finding in findings.values()], pairs):
+        for names, samples in _examples([findings[g.pair.names] for g in window.groups], window, cuts).items():
+            finding = findings[names]
+            shows = samples and (not finding.status.is_named or judge_error(finding.own, finding.rounding).is_named)
+            causes = causes_in(finding.group.pair, [(each.actual, each.expected) for each in samples]) if shows else []
+            worst = max(samples, key=lambda each: compare(each.actual, each.expected).error_energy, default=None)
+            yield names, (causes, _kept(worst, scratch) if worst and finding.status.is_named else None)
+            del samples[:], worst
+
+
+def _kept(example: Example, scratch: Scratch) -> Example:
+    stored = example.reference_values, example.candidate_values
+    distinct = {id(v): v for v in (example.actual, example.expected, *stored[0].values(), *stored[1].values())}
+    kept = {key: scratch.keep(values) for key, values in distinct.items()}
+    ours, theirs = ({name: kept[id(values)] for name, values in side.items()} for side in stored)
+    return Example(example.sample, kept[id(example.actual)], kept[id(example.expected)], ours, theirs)
 
 
 def _explanation(

@@ -6,22 +6,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tensorkind.checking.judging.operators import judge_constant, judge_operator
+from tensorkind.checking.judging.operators import judge_constant, judge_error, judge_operator
 from tensorkind.checking.judging.status import Status
 from tensorkind.checking.measuring.constants import Match, compare_constants
-from tensorkind.checking.measuring.cuts import Cuts
+from tensorkind.checking.measuring.cuts import Cuts, Window
 from tensorkind.checking.measuring.figures import ConstantError, OwnError, Rounding
-from tensorkind.checking.measuring.own_error import Leads, Meter
+from tensorkind.checking.measuring.own_error import Meter
 from tensorkind.checking.measuring.precision import with_bodies
 from tensorkind.checking.measuring.rounding import overflows_inside, rounding_of
 from tensorkind.checking.pairing.groups import Group
+from tensorkind.checking.pairing.pairs import Pair
 from tensorkind.checking.settings import Tolerance
-from tensorkind.checking.sides.protocol import Seen
 from tensorkind.models.constants import Use
 from tensorkind.models.graph import Operator, Role
 from tensorkind.numerics.arrays import Array
-
-_WINDOW_BYTES = 1 << 27  # of replaced constants in one cut model, which are held in memory several times on the way
 
 
 @dataclass(frozen=True)
@@ -45,37 +43,40 @@ class Finding:
 
 
 class Examiner:
-    def __init__(self, cuts: Cuts, seen: Seen, leads: Callable[[], Leads], tolerance: Tolerance) -> None:
-        self._cuts, self._seen, self._leads, self._tolerance = cuts, seen, leads, tolerance
+    def __init__(self, cuts: Cuts, tolerance: Tolerance) -> None:
+        self._cuts, self._tolerance = cuts, tolerance
 
-    def examine(self, groups: Sequence[Group], *, are_merged: bool = False) -> list[Finding]:
+    def examine(self, groups: Sequence[Group], pairs: Sequence[Pair], *, are_merged: bool = False) -> Iterator[Finding]:
         """`are_merged` if their parts cancel, so that their constants need not correspond."""
-        findings: list[Finding] = []
-        window: list[tuple[Group, list[Match]]] = []
-        size = 0
-        for group in groups:
-            matches = compare_constants(group, self._cuts.structures)
-            if are_merged:
-                matches = [replace(m, error=m.error and replace(m.error, is_counterpart=False)) for m in matches]
-            window.append((group, _with_honest_transplants(matches, self._cuts)))
-            size += sum(match.transplant[2].nbytes for match in window[-1][1] if match.transplant)
-            if size > _WINDOW_BYTES or group is groups[-1]:
-                findings += self._window(window)
-                window, size = [], 0
-        return findings
+        for window in self._cuts.windows(groups, pairs):
+            yield from self._window(window, [self._matches(group, are_merged=are_merged) for group in window.groups])
 
-    def _window(self, window: Sequence[tuple[Group, list[Match]]]) -> Iterator[Finding]:
-        cuts, groups = self._cuts, [group for group, _ in window]
-        replacements = _agreed([match for _, matches in window for match in matches])
+    def _matches(self, group: Group, *, are_merged: bool) -> list[Match]:
+        matches = compare_constants(group, self._cuts.structures)
+        if are_merged:
+            matches = [replace(m, error=m.error and replace(m.error, is_counterpart=False)) for m in matches]
+        return _with_honest_transplants(matches, self._cuts)
+
+    def _window(self, window: Window, all_matches: Sequence[list[Match]]) -> Iterator[Finding]:
+        cuts, groups, seen = self._cuts, window.groups, self._cuts.survey.seen
+        replacements = _agreed([match for matches in all_matches for match in matches])
         roundings = []
-        for group, matches in window:
+        for group, matches in zip(groups, all_matches, strict=True):
             remaining = [m for m in matches if not (m.transplant and m.transplant[1] in replacements[m.transplant[0]])]
-            rounding = rounding_of(group, matches, remaining, cuts.sides, cuts.structures, self._seen)
+            rounding = rounding_of(group, matches, remaining, cuts.sides, cuts.structures, seen)
             roundings.append(replace(rounding, is_transplanted=len(remaining) < len(matches)))
-        errors = Meter(cuts, groups, roundings, self._tolerance).measure(self._leads(), replacements)
-        for (group, matches), rounding, own in zip(window, roundings, errors, strict=True):
-            own.overflowed += overflows_inside(group, cuts.structures, self._seen)
-            yield self._finding(group, matches, rounding, own)
+
+        def measured(places: Sequence[int], how: Callable[[Meter], list[OwnError]]) -> dict[int, OwnError]:
+            meter = Meter(cuts, window, [groups[p] for p in places], [roundings[p] for p in places], self._tolerance)
+            return dict(zip(places, how(meter), strict=True)) if places else {}
+
+        # Measured noise only adds to an allowance, so what is healthy without it needs no more runs.
+        screened = measured([p for p, g in enumerate(groups) if _can_be_screened(g, roundings[p])], Meter.screen)
+        errors = {p: own for p, own in screened.items() if judge_error(own, roundings[p]).is_healthy}
+        errors |= measured([p for p in range(len(groups)) if p not in errors], lambda m: m.measure(replacements))
+        for place, group in enumerate(groups):
+            errors[place].overflowed += overflows_inside(group, cuts.structures, seen)
+            yield self._finding(group, all_matches[place], roundings[place], errors[place])
 
     def _finding(self, group: Group, matches: Sequence[Match], rounding: Rounding, own: OwnError) -> Finding:
         constants = [
@@ -96,6 +97,12 @@ class Examiner:
             status, (chance,) = Status.FAULT, drawn[0] + drawn[1]
         has_weights = any(term and term.constant.use is Use.WEIGHTS for match in matches for term in match.terms)
         return Finding(group, status, own, rounding, constants, has_weights, chance)
+
+
+def _can_be_screened(group: Group, rounding: Rounding) -> bool:
+    """Whether the lead's own result is the answer to what the follower is fed, and the two may well be equal."""
+    is_alike = all(pair.reference.grid == pair.candidate.grid for pair in (group.pair, *group.reads))
+    return is_alike and not (rounding.is_transplanted or rounding.relative_noise or rounding.absolute_noise)
 
 
 def _with_honest_transplants(matches: Sequence[Match], cuts: Cuts) -> list[Match]:

@@ -6,8 +6,11 @@ from tensorkind.checking.inspection.inspect import Inspection
 from tensorkind.checking.judging.operators import explained_db
 from tensorkind.checking.judging.status import Status
 from tensorkind.checking.measuring.ranges import RangeUse
+from tensorkind.checking.pairing.pairs import End, Pair
 from tensorkind.checking.results import Layer, SideSummary, TensorRange
 from tensorkind.checking.sides.protocol import Seen, Side
+from tensorkind.checking.sketch import Sketch
+from tensorkind.numerics.arrays import Array
 from tensorkind.numerics.compare import compare
 from tensorkind.numerics.measures import decibels
 
@@ -57,6 +60,11 @@ def tensor_range(use: RangeUse, inspection: Inspection) -> TensorRange:
     )
 
 
+def _moved(end: End, exposed: Array | Sketch, plain: Array) -> float:
+    aligned = Pair(end, end).aligned(plain, exposed)
+    return compare(*aligned).max_abs_error if aligned else 0.0
+
+
 def side_summary(side: Side, inspection: Inspection | None, untouched: Seen) -> SideSummary:
     """How much of a model was seen, and how far looking at it moved its outputs."""
     graph, position = side.graph, side.position
@@ -70,9 +78,9 @@ def side_summary(side: Side, inspection: Inspection | None, untouched: Seen) -> 
         paired = len({pair.names[position] for pair in inspection.pairs} & inner)
         ends = [pair.ends[position] for pair in inspection.pairs if pair.names[position] in graph.source.outputs]
         moves = (
-            compare(*(end.encoding.real(values[position][end.name]) for values in runs)).max_abs_error
+            _moved(end, runs[0][position][end.name], runs[1][position][end.name])
             for end in ends
-            for runs in zip(inspection.seen, untouched, strict=True)
+            for runs in zip(inspection.seen, untouched, strict=False)
             if runs[0][position][end.name].shape == runs[1][position][end.name].shape
         )
         moved = max(moves, default=None)

@@ -13,6 +13,7 @@ from tensorkind.checking.measuring.alignment import View, align
 from tensorkind.checking.measuring.figures import ConstantError
 from tensorkind.checking.measuring.terms import Term, Terms
 from tensorkind.checking.pairing.groups import Group
+from tensorkind.checking.pairing.likeness import spread_of
 from tensorkind.checking.pairing.structure import Span, Structure, Structures
 from tensorkind.models.constants import Use
 from tensorkind.models.graph import PRODUCTS, Operator, Role
@@ -21,6 +22,7 @@ from tensorkind.numerics.compare import compare
 
 ROUNDING = 1 / math.sqrt(12)  # the RMS error of rounding to a step of 1
 _VALUES_AT_ONCE = 1 << 16  # with their temporaries they fit the processor's cache
+_DETAILED_AT_ONCE = 1 << 20
 _UNRELATED = 0.5  # half-way from equal values to unrelated ones, as `align` measures it
 _MOST_OF_A_SIZE = 16  # more are taken in their order, since trying each against each would take too long
 
@@ -161,7 +163,8 @@ def _compared(views: tuple[View, View], distance: float) -> Match:
         ours, theirs = same_extremes(ours, theirs)
     found = compare(theirs, ours, rtol=0, atol=0)
     is_finite = not (found.nan_mismatches or found.inf_mismatches)
-    peak = float(np.abs(np.nan_to_num(ours, posinf=0, neginf=0)).max()) if found.mismatches else 1.0
+    spread = spread_of(ours) if found.mismatches else None
+    peak = max(-spread.min, spread.max) if spread and spread.finite else float(not found.mismatches)
     error = ConstantError(
         terms[1].constant.use,
         is_rounded=terms[0].is_rounded or terms[1].is_rounded,
@@ -183,7 +186,18 @@ def _compared(views: tuple[View, View], distance: float) -> Match:
         most = max((_largest((theirs[part] - ours[part]) / spacing(part)) for part in parts), default=math.inf)
         error = replace(error, most_steps=most if is_finite else math.inf)
         if error.most_steps > 1 / 2 and (error.is_rounded or error.peak_share > 2**-16):
-            error = _in_detail(error, ours, theirs, spacing(slice(None)), views[coarse], bool(coarse))
+            rows = max(1, _DETAILED_AT_ONCE * len(ours) // ours.size)
+            parts = (slice(start, start + rows) for start in range(0, len(ours), rows))
+            # Leaving out clipped values only lowers a part's figure, so one that starts lower cannot be the worst.
+            raw = [(_largest((theirs[part] - ours[part]) / spacing(part)), part) for part in parts]
+            details: list[ConstantError] = []
+            for most, part in sorted(raw, key=lambda each: -each[0]):
+                if not details or most > max(each.most_steps for each in details):
+                    details.append(_in_detail(error, ours, theirs, spacing(part), part, views[coarse], bool(coarse)))
+            error = max(details, key=lambda each: each.most_steps)
+            if error.rms_steps >= 1 and ours.size > 1:
+                least = min(max(_largest(spacing(part)) for _, part in raw), found.max_abs_error / 4)
+                error = replace(error, is_reordered=_sorted_gap(ours, theirs, least) <= least)
     fine = views[1 - coarse].term
     if not error.is_rounded or distance > _UNRELATED or not fine.carrier or fine.carrier.slot is None:
         return Match(terms, error, noise, is_relative)
@@ -196,20 +210,20 @@ def _largest(steps: Array) -> float:
 
 
 def _in_detail(
-    error: ConstantError, ours: Array, theirs: Array, spacing: Array, coarse: View, is_theirs_coarse: bool
+    error: ConstantError, ours: Array, theirs: Array, spacing: Array, part: slice, coarse: View, is_theirs_coarse: bool
 ) -> ConstantError:
     """What kind of difference it is. Values beyond their type's range are left out: quantisers clip some."""
-    constant = coarse.term.constant
+    constant, shape, ours, theirs = coarse.term.constant, ours.shape, ours[part], theirs[part]
     free = np.isfinite(ours) & np.isfinite(theirs) & (spacing > 0)
     if constant.codes is not None:
-        codes = coarse.spread(constant.codes).reshape(ours.shape).astype(np.float32)
+        codes = coarse.spread(constant.codes).reshape(shape)[part].astype(np.float32)
         held, wanted = (theirs, ours) if is_theirs_coarse else (ours, theirs)
         is_beyond = (np.sign(held) * np.sign(wanted) >= 0) & (np.abs(wanted) >= np.abs(held))
         inside = free & ~(is_beyond & ((codes <= constant.code_limits[0]) | (codes >= constant.code_limits[1])))
         free = inside if 2 * inside.sum() >= inside.size else free
     expected, deviation = (np.where(free, values / spacing, 0).astype(np.float64) for values in (ours, theirs - ours))
     # A wrong scale multiplies all the values that share it.
-    strides = coarse.step.reshape(ours.shape).strides if constant.use is Use.WEIGHTS else (0,) * ours.ndim
+    strides = coarse.step.reshape(shape).strides if constant.use is Use.WEIGHTS else (0,) * ours.ndim
     shared = tuple(axis for axis, stride in enumerate(strides) if not stride) or tuple(range(ours.ndim))
     off, along, size = (
         np.sum(a * b, shared, np.float64).ravel()
@@ -218,7 +232,7 @@ def _in_detail(
     worst = int(off.argmax())
     slope = along[worst] / size[worst] if size[worst] else 0.0
     left = math.sqrt(max(off[worst] - slope * along[worst], 0) * len(off) / max(free.sum(), 1))
-    error = replace(
+    return replace(
         error,
         most_steps=_largest(deviation) if error.snr_db > -math.inf or not ours.any() else math.inf,
         rms_steps=math.sqrt(off.sum() / max(free.sum(), 1)),
@@ -227,8 +241,10 @@ def _in_detail(
         steps_beside_gain=left / max(abs(1 + slope), 1),
         is_per_channel=len(off) > 1,
     )
-    if error.rms_steps < 1 or ours.size < 2:
-        return error
-    # Sorting brings no two values farther apart than the farthest pair was in the right order.
-    gap = _largest(np.sort(ours, None) - np.sort(theirs, None))
-    return replace(error, is_reordered=gap <= min(_largest(spacing), _largest(theirs - ours) / 4))
+
+
+def _sorted_gap(ours: Array, theirs: Array, enough: float) -> float:
+    """Sorting brings no two values farther apart than the farthest pair was in the right order."""
+    first, second = spread_of(ours), spread_of(theirs)
+    gap = max(abs(first.min - second.min), abs(first.max - second.max), abs(first.mean - second.mean))
+    return gap if gap > enough else compare(np.sort(ours, None), np.sort(theirs, None)).max_abs_error

@@ -1,52 +1,79 @@
 """Cut copies of both models. In one, whatever read a paired tensor reads a new input instead."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
+from tensorkind.checking.measuring.constants import operators_behind
+from tensorkind.checking.pairing.groups import Group
 from tensorkind.checking.pairing.pairs import Pair
-from tensorkind.checking.pairing.structure import Structures
-from tensorkind.checking.sides.protocol import CANDIDATE, REFERENCE, Sample, Sides, Values
-from tensorkind.dtypes import TensorSpec
-from tensorkind.models.graph import Role
+from tensorkind.checking.pairing.structure import Structure
+from tensorkind.checking.sides.protocol import CANDIDATE, REFERENCE, Sample, Values
+from tensorkind.checking.sketch import Glimpses
+from tensorkind.checking.windows.survey import Survey
+from tensorkind.checking.windows.walk import in_windows, weight_load
 from tensorkind.numerics.arrays import Array
 
 Run = Callable[[Values], Values]
 
 
-def lead_of(sides: Sides) -> int:
-    """The side that supplies the tensors: the reference, unless the candidate cannot be fed them."""
-    return REFERENCE if sides[CANDIDATE].cut else CANDIDATE
+@dataclass(frozen=True)
+class Window:
+    groups: Sequence[Group]
+    sizers: Sequence[Pair]  # of which only the shape is read; fed all the same, or all before them would have to run
+    leads: Sequence[tuple[Sample, Values]]
+
+    def fed(self, groups: Iterable[Group]) -> list[Pair]:
+        return list({pair.names: pair for pair in (*self.sizers, *(r for g in groups for r in g.reads))}.values())
 
 
 class Cuts:
-    def __init__(self, sides: Sides, structures: Structures) -> None:
-        self.sides, self.structures = sides, structures
-        self.lead = lead_of(sides)
+    def __init__(self, survey: Survey) -> None:
+        self.survey, self.sides = survey, survey.sides
+        ours, theirs = (Structure(side.graph, survey.seen[0][side.position]) for side in self.sides)
+        self.structures = ours, theirs
+        # The lead supplies the tensors: the reference, unless the candidate cannot be fed them.
+        self.lead = REFERENCE if self.sides[CANDIDATE].cut else CANDIDATE
         self.follower = 1 - self.lead
-        self.is_lead_fixed = sides[self.lead].cut is None
-        self._sized_by_values: list[set[str]] = [set(), set()]
-        for structure, tainted in zip(structures, self._sized_by_values, strict=True):
-            for operator in structure.graph.operators:
-                if operator.role is Role.DISCRETE or not tainted.isdisjoint(operator.inputs):
-                    tainted.update(operator.outputs)
+        self.is_lead_fixed = self.sides[self.lead].cut is None
+
+    def windows(self, groups: Sequence[Group], pairs: Sequence[Pair]) -> Iterator[Window]:
+        """Each is valid until the next one is asked for."""
+        survey, lead = self.survey, self.lead
+
+        def size(group: Group) -> float:
+            spans = zip(self.structures, group.spans, strict=True)
+            weights = max(weight_load(each.graph, operators_behind(each, span)) for each, span in spans)
+            largest = max(survey.size(lead, pair.names[lead]) for pair in (group.pair, *group.reads))
+            return weights + largest * len(survey.samples)
+
+        parts = list(in_windows(groups, size))
+        by_name = [{pair.names[side]: pair for pair in pairs} for side in (0, 1)]
+        planned = [Window(part, self._sizers(part, by_name), ()) for part in parts]
+        requests = [
+            {p.names[lead] for p in (*each.fed(each.groups), *(g.pair for g in each.groups))} for each in planned
+        ]
+        supply = survey.whole(lead, requests, len(survey.samples))
+        for each in planned:
+            leads = list(zip(survey.samples, next(supply), strict=True))
+            yield Window(each.groups, each.sizers, leads)
+            leads.clear()
+
+    def _sizers(self, groups: Sequence[Group], by_name: Sequence[Mapping[str, Pair]]) -> list[Pair]:
+        reads = {read.names for group in groups for read in group.reads}
+        reached = (
+            by_name[side][name]
+            for side, structure in enumerate(self.structures)
+            for name in structure.graph.upstream([group.pair.names[side] for group in groups], by_name[side])[1]
+        )
+        return [pair for pair in reached if pair.names not in reads and self._can_feed(pair)]
 
     def load(
         self, side: int, fed: Iterable[str], outputs: Sequence[str], constants: Mapping[Hashable, Array] | None = None
     ) -> AbstractContextManager[Run]:
-        structure, cut = self.structures[side], self.sides[side].cut
+        cut, example = self.sides[side].cut, self.structures[side].example
         assert cut
-        specs = {}
-        for name in fed:
-            declared = structure.graph.specs.get(name)
-            if name in structure.graph.producers and not (declared and declared.container):
-                shape = structure.example[name].shape
-                is_free = name in self._sized_by_values[side]
-                specs[name] = TensorSpec(structure.end(name).encoding.dtype, (None,) * len(shape) if is_free else shape)
-        return cut(outputs, specs, constants or {})
-
-    def can_feed(self, pair: Pair) -> bool:
-        """Two outputs may be paired though their shapes conflict."""
-        return pair.aligned(*(s.example[name] for s, name in zip(self.structures, pair.names, strict=True))) is not None
+        return cut(outputs, self.survey.routes[side].cuts({name: example[name] for name in fed}), constants or {})
 
     def feeds(self, pairs: Iterable[Pair], sample: Sample, lead: Values) -> tuple[Values, Values]:
         """The lead's tensors for both cut models, as the nearest real values that both can hold."""
@@ -60,3 +87,22 @@ class Cuts:
                 feeds[REFERENCE][pair.reference.name] = pair.to_reference(value)
             feeds[self.lead][pair.names[self.lead]] = value
         return feeds
+
+    def realigned(self, pairs: Sequence[Pair]) -> Glimpses:
+        """Runs the follower again, fed the lead's values at these pairs, which undoes all earlier errors."""
+        side, survey = self.follower, self.survey
+        by_name = {pair.names[side]: pair for pair in pairs if self._can_feed(pair)}
+
+        def replaced(windows: Sequence[Sequence[str]]) -> Iterator[list[Values]]:
+            graph, observable = self.structures[side].graph, survey.routes[side].places
+            inputs = [pair for name, pair in by_name.items() if name not in graph.producers]
+            fed = [[*inputs, *(by_name[n] for n in graph.upstream(w, observable)[1] if n in by_name)] for w in windows]
+            requests = [{pair.names[self.lead] for pair in each} for each in fed]
+            for each, leads in zip(fed, survey.whole(self.lead, requests, len(survey.seen)), strict=True):
+                yield [self.feeds(each, s, lead)[side] for s, lead in zip(survey.samples, leads, strict=False)]
+
+        return survey.again(side, replaced)
+
+    def _can_feed(self, pair: Pair) -> bool:
+        """Two outputs may be paired though their shapes conflict."""
+        return pair.fits(*(s.example[name].shape for s, name in zip(self.structures, pair.names, strict=True)))

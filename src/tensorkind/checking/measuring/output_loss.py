@@ -13,7 +13,7 @@ from tensorkind.checking.measuring.choices import Choice, Form
 from tensorkind.checking.measuring.figures import OutputError, Survival
 from tensorkind.checking.pairing.pairs import Pair
 from tensorkind.checking.settings import Tolerance
-from tensorkind.checking.sides.protocol import Seen
+from tensorkind.checking.sketch import Glimpses, Sketch
 from tensorkind.dtypes import format_shape
 from tensorkind.numerics.arrays import Array
 from tensorkind.numerics.compare import compare
@@ -166,10 +166,17 @@ def loss_of(
     return _loss_of_stack(watched, *aligned, start, tolerance)
 
 
-def error_in(pair: Pair, seen: Seen) -> OutputError:
-    """Of any pair, as if it were an output."""
-    watched = Watched(pair)
-    loss, _ = loss_of(watched, [(ours[pair.names[0]], theirs[pair.names[1]]) for ours, theirs in seen], 0, Tolerance())
+def error_in(pair: Pair, seen: Glimpses) -> OutputError:
+    """Of any pair, as if it were an output. A sketch has no parts, so it can only be taken as a whole."""
+    stored = [(ours[pair.names[0]], theirs[pair.names[1]]) for ours, theirs in seen]
+    whole = [(a, b) for a, b in stored if not (isinstance(a, Sketch) or isinstance(b, Sketch))]
+    watched, loss = Watched(pair), OutputLoss(shape_conflict="not sketched in this order")
+    if len(whole) == len(stored):
+        loss, _ = loss_of(watched, whole, 0, Tolerance())
+    elif sampled := [each for ours, theirs in stored if (each := pair.aligned(ours, theirs))]:
+        actual, expected = (np.stack(side) for side in zip(*sampled, strict=True))
+        loss, _ = _loss_of_stack(watched, actual, expected, 0, Tolerance())
+        loss.parts = loss.parts and {_WHOLE: loss.parts[_WHOLE]}
     return OutputError(Survival(-math.inf)) if loss.shape_conflict or loss.sums.nonfinite else loss.figures(watched)
 
 

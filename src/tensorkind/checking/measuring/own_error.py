@@ -6,25 +6,25 @@ way cannot be known, so it is measured: a second run with slightly smaller input
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from tensorkind.checking.masks import without_masks
-from tensorkind.checking.measuring.cuts import Cuts, Run
+from tensorkind.checking.measuring.cuts import Cuts, Run, Window
 from tensorkind.checking.measuring.figures import Energy, OwnError, Rounding
 from tensorkind.checking.pairing.groups import Group
 from tensorkind.checking.pairing.likeness import energy_of, spread_of, variation_of
 from tensorkind.checking.pairing.pairs import Names, Pair
 from tensorkind.checking.settings import Tolerance
-from tensorkind.checking.sides.protocol import REFERENCE, Sample, Values, both
+from tensorkind.checking.sides.protocol import REFERENCE, Values, both
 from tensorkind.numerics.arrays import Array
 from tensorkind.numerics.compare import Comparison, compare
 from tensorkind.numerics.stats import Stats
 
-Leads = Iterable[tuple[Sample, Values]]
 Results = tuple[Values, Values]
 Replacements = tuple[Mapping[Hashable, Array], Mapping[Hashable, Array]]
 
@@ -32,6 +32,7 @@ Replacements = tuple[Mapping[Hashable, Array], Mapping[Hashable, Array]]
 # of a value, so that it shows in long sums too; or so many ulps if that is more, or if only one side can be nudged.
 _NUDGE_SHARE, _NUDGE_ULPS = 2.0**-11, 8
 _NUDGE_STEPS, _RUN_TIME_LEVELS = 2, 127
+_DRAWN = 262_139  # a prime, so that the draws repeat in step with no axis
 
 
 def on_common_range(pair: Pair, results: Results, spared: Sequence[bool] = ()) -> tuple[Array, Array] | None:
@@ -58,8 +59,11 @@ def on_common_range(pair: Pair, results: Results, spared: Sequence[bool] = ()) -
 
 
 class Meter:
-    def __init__(self, cuts: Cuts, groups: Sequence[Group], roundings: Sequence[Rounding], tolerance: Tolerance):
+    def __init__(
+        self, cuts: Cuts, window: Window, groups: Sequence[Group], roundings: Sequence[Rounding], tolerance: Tolerance
+    ) -> None:
         self._cuts, self._groups, self._roundings, self._tolerance = cuts, groups, roundings, tolerance
+        self._leads, self._fed = window.leads, window.fed(groups)
         self._reads = list({read.names: read for group in groups for read in group.reads}.values())
         self._inner_precision: dict[Names, float] = {}
         for group, rounding in zip(groups, roundings, strict=True):
@@ -69,9 +73,18 @@ class Meter:
         self._errors = [OwnError() for _ in groups]
         self._spreads: dict[Names, Stats] = {}
         self._written = [Stats() for _ in groups]
-        self._uniform = np.empty(0, np.float32)
 
-    def measure(self, leads: Leads, replacements: Replacements) -> list[OwnError]:
+    def screen(self) -> list[OwnError]:
+        """A quick look: the follower against the lead's own tensors, with nothing taken out and no noise measured."""
+        cuts, side = self._cuts, self._cuts.follower
+        with cuts.load(side, (p.names[side] for p in self._fed), [g.pair.names[side] for g in self._groups]) as run:
+            for sample, lead in self._leads:
+                feeds = cuts.feeds(self._fed, sample, lead)
+                results = self._run({side: run}, feeds, (lead, lead))
+                self._add_sample(feeds, results, results, {})
+        return self._finished()
+
+    def measure(self, replacements: Replacements) -> list[OwnError]:
         cuts = self._cuts
         # Cutting changes how a runtime optimises, so both sides are cut if both can be.
         live = [side for side in (0, 1) if cuts.sides[side].cut]
@@ -79,18 +92,21 @@ class Meter:
         with ExitStack() as stack:
 
             def loaded(side: int, constants: Mapping[Hashable, Array]) -> Run:
-                fed, outputs = (r.names[side] for r in self._reads), [g.pair.names[side] for g in self._groups]
+                fed, outputs = (p.names[side] for p in self._fed), [g.pair.names[side] for g in self._groups]
                 return stack.enter_context(cuts.load(side, fed, outputs, constants))
 
             runs = {side: loaded(side, replacements[side]) for side in live}
             # A report gives the error with the rounding of the constants in it. The lead's own tensors are that answer,
             # unless they had to be rounded for the other side's sake.
             plain = {s: loaded(s, {}) for s in live if replacements[s] and (is_regridded or s != cuts.lead)}
-            for sample, lead in leads:
-                feeds = cuts.feeds(self._reads, sample, lead)
+            for sample, lead in self._leads:
+                feeds = cuts.feeds(self._fed, sample, lead)
                 matched = self._run(runs, feeds, (lead, lead))
                 others = tuple(lead if replacements[side] else matched[side] for side in (0, 1))
                 self._add_sample(feeds, self._run(plain, feeds, (others[0], others[1])), matched, runs)
+        return self._finished()
+
+    def _finished(self) -> list[OwnError]:
         for group, own, written in zip(self._groups, self._errors, self._written, strict=True):
             reads = [self._spreads[read.names] for read in group.reads]
             own.is_exercised = bool(own.values) and any(map(_varies, (written, *reads)))
@@ -114,7 +130,7 @@ class Meter:
             if self._is_fair(group, spreads) and self._add_errors(place, plain, matched):
                 is_settled = rounding.step and not (rounding.rounds_inside or rounding.relative_noise)
                 unexplained += [place] if self._cuts.is_lead_fixed or not is_settled else []
-        if not unexplained:
+        if not (unexplained and runs):
             return
         nudged, sizes = self._nudged(feeds, spreads)
         moved = self._run(runs, nudged, matched)
@@ -185,7 +201,7 @@ class Meter:
         """The feeds, each value moved towards zero so that it stays in its domain, and each tensor's relative move."""
         cuts, nudged, sizes = self._cuts, (dict(feeds[0]), dict(feeds[1])), {}
         side = cuts.follower if cuts.is_lead_fixed else REFERENCE
-        for salt, read in enumerate(self._reads):
+        for read in self._reads:
             end, spread = read.ends[side], spreads[read.names]
             if read.coarser.is_exact or not energy_of(spread):
                 continue
@@ -193,15 +209,13 @@ class Meter:
             eps = max(*(each.grid.eps for each in read.ends), 2.0 ** (1 - bits) if bits > 8 else 0)
             share = max(_NUDGE_ULPS * eps, 0 if cuts.is_lead_fixed else _NUDGE_SHARE)
             step = max(read.coarser.step, max(-spread.min, spread.max) / _RUN_TIME_LEVELS if bits <= 8 else 0)
-            uniform = self._draw(real.shape, salt)
+            reach = _draw(real.shape, end.name).astype(real.dtype, copy=False)
             with np.errstate(invalid="ignore"):
-                reach = np.clip(real, -_NUDGE_STEPS * step, _NUDGE_STEPS * step) if step else real * np.float32(share)
-                moved = np.asarray(
-                    np.where(np.isinf(real), real, real - reach * uniform)
-                    if spread.infinities
-                    else real - reach * uniform
-                )
-            stored = end.encoding.store(moved.astype(real.dtype, copy=False))
+                reach *= np.clip(real, -_NUDGE_STEPS * step, _NUDGE_STEPS * step) if step else real
+                reach *= -1 if step else -share
+                moved = np.add(reach, real, out=reach)
+                moved = np.where(np.isinf(real), real, moved) if spread.infinities else moved
+            stored = end.encoding.store(moved)
             if not cuts.is_lead_fixed:
                 stored = read.shared(stored)
                 nudged[1][read.candidate.name] = read.to_candidate(stored)
@@ -209,13 +223,16 @@ class Meter:
             sizes[read.names] = math.sqrt(_compare(end.encoding.real(stored), real).error_energy / energy_of(spread))
         return nudged, sizes
 
-    def _draw(self, shape: tuple[int, ...], salt: int) -> Array:
-        """Seeded values from 0 to 1, other ones for each tensor so that a difference of two does not cancel them."""
-        count = math.prod(shape)
-        if self._uniform.size < 2 * count:
-            self._uniform = np.random.default_rng(0).random(2 * count, np.float32)
-        start = salt * 7919 % (count + 1)
-        return self._uniform[start : start + count].reshape(shape)
+
+@cache
+def _uniform() -> Array:
+    return np.tile(np.random.default_rng(0).random(_DRAWN, np.float32), 2)
+
+
+def _draw(shape: tuple[int, ...], name: str) -> Array:
+    """Seeded values from 0 to 1, other ones for each tensor so that a difference of two does not cancel them."""
+    start = zlib.crc32(name.encode(errors="replace")) % _DRAWN
+    return np.resize(_uniform()[start : start + min(math.prod(shape), _DRAWN)], shape)
 
 
 _compare: Callable[[Array, Array], Comparison] = partial(compare, rtol=0, atol=0)

@@ -12,7 +12,8 @@ from tensorkind.checking.measuring.precision import FULL_PRECISION, precision_of
 from tensorkind.checking.pairing.groups import Group
 from tensorkind.checking.pairing.likeness import likeness, spread_of
 from tensorkind.checking.pairing.structure import POINTWISE, Structure, Structures
-from tensorkind.checking.sides.protocol import Seen, Sides
+from tensorkind.checking.sides.protocol import Sides
+from tensorkind.checking.sketch import Glimpses, infinities_in, kept_of
 from tensorkind.models.constants import Use
 from tensorkind.models.graph import PRODUCTS, Role
 from tensorkind.numerics.arrays import Array
@@ -25,7 +26,12 @@ _BLOCK_DEVIATIONS, _TENSOR_DEVIATIONS = 6, 25
 
 
 def rounding_of(
-    group: Group, matches: Sequence[Match], remaining: Sequence[Match], sides: Sides, structures: Structures, seen: Seen
+    group: Group,
+    matches: Sequence[Match],
+    remaining: Sequence[Match],
+    sides: Sides,
+    structures: Structures,
+    seen: Glimpses,
 ) -> Rounding:
     """`remaining` are the matches whose rounding is still in the group's error."""
     pair, grids = group.pair, [end.grid for end in group.pair.ends]
@@ -80,7 +86,8 @@ def rounding_of(
         relative_noise=math.hypot(*relative),
         absolute_noise=math.hypot(*absolute),
         is_strained=any(
-            _is_strained(encoding, [s[side][name] for s in seen if name in s[side]]) for side, name, encoding in inner
+            _is_strained(encoding, [kept_of(s[side][name]) for s in seen if name in s[side]])
+            for side, name, encoding in inner
         ),
         absorbs_overflow=eps > 2**-20 and _is_absorbed(structures[group.shown], pair.names[group.shown]),
         full_channels=_full_channels(matches),
@@ -149,7 +156,7 @@ def _unread_noise(group: Group, side: int, matches: Sequence[Match], sides: Side
     return ROUNDING * (_BLOCK_DEVIATIONS if bits != 8 else _TENSOR_DEVIATIONS) / 2**bits
 
 
-def overflows_inside(group: Group, structures: Structures, seen: Seen) -> int:
+def overflows_inside(group: Group, structures: Structures, seen: Glimpses) -> int:
     """The infinities that narrow floats on the way came to hold, in runs in which the group read none."""
     count = 0
     for side, (structure, span) in enumerate(zip(structures, group.spans, strict=True)):
@@ -158,6 +165,8 @@ def overflows_inside(group: Group, structures: Structures, seen: Seen) -> int:
             n for n in names if n != group.pair.names[side] and structure.end(n).encoding.eps > 2**-FULL_PRECISION * 2
         ]
         for values in (sample[side] for sample in seen if narrow):
-            if not any(spread_of(values[name]).infinities for name in span.reads):
-                count += sum(int((values[name] == math.inf).sum()) for name in narrow)
+            if not any(
+                infinities_in(values[name]) or spread_of(kept_of(values[name])).infinities for name in span.reads
+            ):
+                count += sum(infinities_in(values[name]) for name in narrow)
     return count

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 from tensorkind.checking.inputs.dataset import MOST_DEFAULT_SAMPLES, Dataset
 from tensorkind.checking.inputs.planning import Plan
 from tensorkind.checking.measuring.output_loss import OutputLoss, Watched, loss_of
 from tensorkind.checking.settings import Tolerance
-from tensorkind.checking.sides.protocol import Seen, Sides, both
+from tensorkind.checking.sides.protocol import Sample, Seen, Sides, kept_outputs, on_both, take_turns
 from tensorkind.jobs import Progress, executor, ordered_map
 
 OpenSides = Callable[[ExitStack], Sides]
@@ -17,6 +18,7 @@ OpenSides = Callable[[ExitStack], Sides]
 # Chunks depend on sizes alone, so sums are taken in the same order, and come out the same, wherever they are run.
 _CHUNK_SAMPLES, _CHUNK_ELEMENTS = 256, 1 << 20
 _CHUNKS_IN_FLIGHT = 3  # one is prepared and one is compared while the models run a third
+_CHUNKS_PER_TURN = 32
 _MOST_JOBS, _FEWEST_CHUNKS_PER_JOB = 64, 2
 
 
@@ -47,17 +49,28 @@ class _Work:
     dataset: Dataset
     outputs: Sequence[Watched]
     tolerance: Tolerance
+    size: int  # of a chunk
 
-    def chunk(self, sides: Sides, indices: range) -> Losses:
+    def turn(self, sides: Sides, indices: range) -> list[Losses]:
+        """One chunk, or for sides that take turns enough of them to be worth a load."""
         samples = self.dataset.samples(indices)
-        results = both(partial(sides[0].outputs, samples), partial(sides[1].outputs, samples))
-        return Losses.of(self.outputs, list(zip(*results, strict=True)), indices.start, self.tolerance)
+        if take_turns(sides):
+            return self.losses(results_of(sides, samples), indices.start)
+        return self.losses(list(zip(*on_both(sides, lambda side: side.outputs(samples)), strict=True)), indices.start)
+
+    def losses(self, results: Seen, first: int) -> list[Losses]:
+        starts = range(0, len(results), self.size)
+        return [Losses.of(self.outputs, results[at : at + self.size], first + at, self.tolerance) for at in starts]
 
     def job(self, open_sides: OpenSides, chunks: Sequence[range]) -> list[Losses]:
         """With worker processes of its own, which end with it."""
         with ExitStack() as stack:
             sides = open_sides(stack)
-            return [self.chunk(sides, indices) for indices in chunks]
+            return [losses for indices in chunks for losses in self.turn(sides, indices)]
+
+
+def results_of(sides: Sides, samples: Sequence[Sample]) -> Seen:
+    return list(zip(*on_both(sides, partial(kept_outputs, samples=samples)), strict=True)) if samples else []
 
 
 def chunk_size(dataset: Dataset, results: Seen) -> int:
@@ -77,8 +90,8 @@ def measure_outputs(
     progress: Progress,
 ) -> Losses:
     dataset, done = plan.dataset, len(plan.first_results)
-    work = _Work(dataset, outputs, tolerance)
-    size = chunk_size(dataset, plan.first_results)
+    work = _Work(dataset, outputs, tolerance, chunk_size(dataset, plan.first_results))
+    size, in_flight = (work.size * _CHUNKS_PER_TURN, 1) if take_turns(sides) else (work.size, _CHUNKS_IN_FLIGHT)
     starts = range(done, dataset.count, size)
 
     def chunks(among: range) -> list[range]:
@@ -86,9 +99,10 @@ def measure_outputs(
 
     def measured() -> Iterator[Losses]:
         if cluster is None and (jobs == 1 or len(starts) <= _FEWEST_CHUNKS_PER_JOB):
-            with executor(workers=_CHUNKS_IN_FLIGHT) as pool:
+            with executor(workers=in_flight) as pool:
                 try:
-                    yield from ordered_map(pool, partial(work.chunk, sides), chunks(starts), _CHUNKS_IN_FLIGHT + 1)
+                    for finished in ordered_map(pool, partial(work.turn, sides), chunks(starts), in_flight + 1):
+                        yield from finished
                 except BaseException:
                     for side in sides:
                         side.close()  # the pool waits for its threads, and they for the models
@@ -100,8 +114,8 @@ def measure_outputs(
             for finished in ordered_map(pool, partial(work.job, open_sides), batches, _MOST_JOBS):
                 yield from finished
 
-    total = Losses.of(outputs, plan.first_results, 0, tolerance)
-    for losses in measured():
+    total, *others = work.losses(plan.first_results, 0)
+    for losses in chain(others, measured()):
         total.merge(losses)
         progress(total.outputs[0].sums.samples, dataset.count)
     return total

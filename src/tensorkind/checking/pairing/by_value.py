@@ -1,6 +1,6 @@
 """Pairs inner tensors whose values are alike. Names do not survive conversion; values do.
 
-Each tensor is reduced to a sketch of a few hundred values, so that all pairs of one size cost one matrix product.
+Each tensor is reduced to a few hundred values, so that all pairs of one size cost one matrix product.
 Only a tensor's nearest few are compared in full.
 """
 
@@ -8,17 +8,15 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tensorkind.checking.encoding import Encoding
 from tensorkind.checking.masks import masked
-from tensorkind.checking.pairing.layouts import Axes, Shape, layouts, reordered
+from tensorkind.checking.pairing.layouts import Axes, Shape, layouts
 from tensorkind.checking.pairing.likeness import likeness
 from tensorkind.checking.pairing.matching import ALIKE_DB, Matching
-from tensorkind.checking.pairing.pairs import Names, Pair
+from tensorkind.checking.pairing.pairs import End, Names, Pair
 from tensorkind.checking.pairing.structure import Structures
 from tensorkind.dtypes import Kind, dtype
 from tensorkind.models.graph import Role
@@ -30,23 +28,12 @@ _FEW_VALUES, _EQUAL_DB = 16, 60.0
 _FLOAT32_DB = 120.0  # beyond this, only the order of summing tells two matches apart
 
 
-@lru_cache(maxsize=1024)
-def _positions(shape: Shape, axes: Axes, count: int) -> NDArray[np.intp]:
-    """Where the same sampled elements lie in a tensor that is still to be reordered by `axes`."""
-    size = math.prod(shape)
-    flat = np.arange(size) if size <= count else np.sort(np.random.default_rng(size).integers(size, size=count))
-    if axes is None:
-        return flat
-    coordinates = np.unravel_index(flat, reordered(shape, axes))
-    return np.asarray(np.ravel_multi_index(tuple(coordinates[place] for place in np.argsort(axes)), shape))
-
-
 class _Sketches:
     """One side's unpaired tensors, by shape."""
 
     def __init__(self, matching: Matching, side: int, *, as_stored: bool) -> None:
         structure, self._samples = matching.structures[side], [sample[side] for sample in matching.seen]
-        self._encodings: dict[str, Encoding] = {}
+        self._ends: dict[str, End] = {}
         self._cache: dict[tuple[Shape, Axes], Array] = {}
         self.by_shape: dict[Shape, list[str]] = defaultdict(list)
         unpaired = (name for name in structure.places if name in structure.observed and not matching.at(side, name))
@@ -55,23 +42,21 @@ class _Sketches:
             values = self._samples[0][name]
             is_steady = all(name in sample and sample[name].shape == values.shape for sample in self._samples)
             if values.size and is_steady and dtype(values.dtype).kind not in (Kind.STRING, Kind.COMPLEX):
-                encoding = structure.end(name).encoding
-                self._encodings[name] = replace(encoding, quantization=None) if as_stored else encoding
+                end = structure.end(name)
+                self._ends[name] = replace(end, encoding=Encoding(end.encoding.dtype)) if as_stored else end
                 self.by_shape[values.shape].append(name)
 
     def matrix(self, shape: Shape, axes: Axes) -> Array:
         """A row for each tensor of the shape."""
         if (shape, axes) not in self._cache:
-            positions = _positions(shape, axes, max(_SKETCH_SIZE // len(self._samples), 8))
-            self._cache[shape, axes] = np.array([self._sketch(name, positions) for name in self.by_shape[shape]])
+            count = max(_SKETCH_SIZE // len(self._samples), 8)
+            self._cache[shape, axes] = np.array([self._sketch(name, axes, count) for name in self.by_shape[shape]])
         return self._cache[shape, axes]
 
-    def _sketch(self, name: str, positions: NDArray[np.intp]) -> Array:
-        encoding = self._encodings[name]
-        if encoding.quantization and encoding.quantization.axis is not None:
-            real = np.concatenate([encoding.real(sample[name]).take(positions) for sample in self._samples])
-        else:
-            real = encoding.real(np.concatenate([sample[name].take(positions) for sample in self._samples]))
+    def _sketch(self, name: str, axes: Axes, count: int) -> Array:
+        """Zeros, which resemble nothing, for an order of axes that was not kept."""
+        parts = (self._ends[name].sampled(sample[name], axes, count) for sample in self._samples)
+        real = np.concatenate([np.zeros(count) if part is None else part for part in parts])
         where = masked(real, real)
         return np.where(np.isfinite(real) if where is None else np.isfinite(real) & ~where, real, 0).astype(np.float64)
 

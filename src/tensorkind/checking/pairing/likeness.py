@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tensorkind.checking.masks import without_masks
 from tensorkind.checking.pairing.pairs import Pair
-from tensorkind.checking.sides.protocol import Seen
+from tensorkind.checking.sketch import Glimpses
 from tensorkind.numerics.arrays import Array
 from tensorkind.numerics.compare import compare
 from tensorkind.numerics.measures import decibels
@@ -30,7 +30,7 @@ class Likeness:
         return decibels(self.variation, self.error) if self.variation else -math.inf
 
 
-def likeness(pair: Pair, seen: Seen) -> Likeness:
+def likeness(pair: Pair, seen: Glimpses) -> Likeness:
     """Plain integers and strings have no distance, so there each value counts as right or wrong."""
     found, error, wrong = Stats(), 0.0, 0
     for ours, theirs in seen:

@@ -7,7 +7,7 @@ import numpy as np
 from tensorkind.checking.pairing.layouts import Axes
 from tensorkind.checking.pairing.pairs import Names, Pair, are_comparable
 from tensorkind.checking.pairing.structure import Structures
-from tensorkind.checking.sides.protocol import Seen
+from tensorkind.checking.sketch import Glimpses
 
 # Tensors are alike if their difference has under 3% of their variation. Unrelated ones have 0 dB or less, and
 # successive states of a residual network about 10 dB.
@@ -17,7 +17,7 @@ ALIKE_DB = 15.0
 class Matching:
     """Pairs that are one to one, and of which no two come in opposite orders in the two graphs."""
 
-    def __init__(self, structures: Structures, seen: Seen, given: Iterable[Pair]) -> None:
+    def __init__(self, structures: Structures, seen: Glimpses, given: Iterable[Pair]) -> None:
         self.structures, self.seen = structures, seen
         self.pairs: list[Pair] = []
         self.is_guessed = False  # whether a choice was made between values of which none were alike

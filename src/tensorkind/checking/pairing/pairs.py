@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorkind.checking.encoding import Encoding, grid_of
 from tensorkind.checking.pairing.layouts import Axes, Shape, reordered
+from tensorkind.checking.sketch import SKETCH_SIZE, Sketch, sampled
 from tensorkind.dtypes import Kind, dtype
 from tensorkind.models.graph import Graph
 from tensorkind.numerics.arrays import Array
@@ -22,12 +23,20 @@ class End:
     grid: Encoding  # see grid_of
 
     @classmethod
-    def of(cls, graph: Graph, name: str, example: Array | None = None) -> "End":
+    def of(cls, graph: Graph, name: str, example: Array | Sketch | None = None) -> "End":
         """`example` gives the type, which a file need not declare."""
         spec = graph.specs.get(name)
         element = graph.specs[name].dtype if example is None else dtype(example.dtype)
         encoding = Encoding(element, spec.quantization if spec else None)
         return cls(name, encoding, grid_of(graph, name, encoding))
+
+    def sampled(self, stored: Array | Sketch, axes: Axes, count: int = SKETCH_SIZE) -> Array | None:
+        """Real values, from the places that a sketch keeps."""
+        scales = self.encoding.quantization
+        if scales and scales.axis is not None and not isinstance(stored, Sketch):
+            return sampled(self.encoding.real(stored), axes, count)
+        found = sampled(stored, axes, count)
+        return found if found is None else self.encoding.real(found)
 
 
 @dataclass(frozen=True)
@@ -112,15 +121,21 @@ class Pair:
         moved = values.reshape(reordered(self.reshape[0], self.axes)) if self.reshape else values
         return np.asarray(moved if self.axes is None else moved.transpose(np.argsort(self.axes)), order="C")
 
-    def aligned(self, reference: Array, candidate: Array) -> tuple[Array, Array] | None:
+    def aligned(self, reference: Array | Sketch, candidate: Array | Sketch) -> tuple[Array, Array] | None:
         """(actual, expected) as real values in the candidate's layout; None if the shapes do not correspond."""
-        if self.axes is not None and len(self.axes) != reference.ndim:
+        if not self.fits(reference.shape, candidate.shape):
             return None
-        expected = self.lay_out(self.reference.encoding.real(reference))
-        same_shape = expected.shape == candidate.shape or (self.reshape is not None and expected.size == candidate.size)
-        if not same_shape:
-            return None
-        return self.candidate.encoding.real(candidate), expected.reshape(candidate.shape)
+        if not (isinstance(reference, Sketch) or isinstance(candidate, Sketch)):
+            expected = self.lay_out(self.reference.encoding.real(reference))
+            return self.candidate.encoding.real(candidate), expected.reshape(candidate.shape)
+        actual, wanted = self.candidate.sampled(candidate, None), self.reference.sampled(reference, self.axes)
+        return None if actual is None or wanted is None else (actual, wanted)
+
+    def fits(self, reference: Shape, candidate: Shape) -> bool:
+        if self.axes is not None and len(self.axes) != len(reference):
+            return False
+        is_reshaped = self.reshape is not None and math.prod(reference) == math.prod(candidate)
+        return is_reshaped or reordered(reference, self.axes) == candidate
 
     def describe(self) -> str:
         """What separates the two sides' tensors, if anything."""

@@ -11,14 +11,14 @@ from tensorkind.checking.pairing.likeness import likeness
 from tensorkind.checking.pairing.matching import ALIKE_DB, Matching
 from tensorkind.checking.pairing.pairs import Pair
 from tensorkind.checking.pairing.structure import LANDMARKS, Structures
-from tensorkind.checking.sides.protocol import Seen
+from tensorkind.checking.sketch import Glimpses
 
 # Runs the models again with one of them fed the other's values at these pairs, which undoes all earlier errors.
-Realign = Callable[[Sequence[Pair]], Seen]
+Realign = Callable[[Sequence[Pair]], Glimpses]
 MOST_ROUNDS = 12  # each loads a model, and gets past one more fault on every path
 
 
-def pair_tensors(structures: Structures, seen: Seen, given: Sequence[Pair], realign: Realign) -> list[Pair]:
+def pair_tensors(structures: Structures, seen: Glimpses, given: Sequence[Pair], realign: Realign) -> list[Pair]:
     """`given` holds the inputs and outputs, which are among the result."""
     earlier: set[object] = set()
     cut: Sequence[Pair] = ()

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorkind.checking.pairing.pairs import End
-from tensorkind.checking.sides.protocol import Values
+from tensorkind.checking.sketch import Glimpse
 from tensorkind.models.graph import PRODUCTS, TRANSPARENT, Graph, Operator, Role
 
 # Operators that every converter keeps, whatever it fuses or splits around them.
@@ -59,7 +59,7 @@ class Structure:
     Changes of type come and go with quantisation, so tensors that differ only in type count as one: their `origin`.
     """
 
-    def __init__(self, graph: Graph, example: Values) -> None:
+    def __init__(self, graph: Graph, example: Glimpse) -> None:
         self.graph, self.example = graph, example
         self.places = dict(graph.activations)
         for name in () if graph.operators else example:

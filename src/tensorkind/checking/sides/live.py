@@ -18,17 +18,21 @@ from tensorkind.runtimes.protocol import Value
 class LiveSide:
     def __init__(self, position: int, model: Model) -> None:
         self.position, self.model, self.graph, self.kernels = position, model, model.graph, model.choice.kernels
-        self.notes: tuple[str, ...] = ()
         self.why_closed = None if self.graph.can_rewrite else f"{self.graph.label} runs only as a whole."
         self.cut: Cutter | None = self._cut if self.graph.can_rewrite else None
         self.recorded: Recorded | None = None
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.model.program.notes
+
     def load(self) -> None:
         self.model.program.load()
-        self.notes = self.model.program.notes
         refuse_impossible_scales(self.graph)
 
     def outputs(self, samples: Sequence[Sample]) -> list[Values]:
+        if not self.is_loaded:
+            self.load()
         results = self.model.program.run_many([sample.feeds[self.position] for sample in samples])
         return [_as_arrays(result) for result in results]
 
@@ -40,10 +44,9 @@ class LiveSide:
             graph = replace(graph, source=source, constants=set(graph.constants).difference(fed))
         self.graph = graph
 
-    @contextmanager
-    def observer(self) -> Iterator[Callable[[Sample], Values]]:
-        with self._cut(self.graph.observable, {}, {}) as run:
-            yield lambda sample: sample.feeds[self.position] | run(sample.feeds[self.position])
+    @property
+    def is_loaded(self) -> bool:
+        return self.model.program.is_loaded
 
     def unload(self) -> None:
         self.model.program.unload()

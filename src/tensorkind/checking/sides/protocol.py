@@ -1,12 +1,14 @@
-"""What a check needs of a side. Every side runs; one that can also expose or be cut is examined more closely."""
+"""What a check needs of a side. Every side runs; one whose inner tensors can be had is examined more closely."""
 
 import threading
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol, TypeVar
 
+from tensorkind.checking.windows.scratch import Scratch
 from tensorkind.dtypes import TensorSpec
 from tensorkind.models.graph import Graph
 from tensorkind.numerics.arrays import Array
@@ -16,6 +18,8 @@ Values = dict[str, Array]
 Seen = Sequence[tuple[Values, Values]]  # both sides' tensors, for a few samples
 First = TypeVar("First")
 Second = TypeVar("Second")
+_FETCHED_BYTES = 1 << 23
+_SHARED_WEIGHT_BYTES = 1 << 27  # about what a worker takes before it loads anything
 
 
 @dataclass(frozen=True)
@@ -43,21 +47,26 @@ class Recorded(Protocol):
 
     def value(self, name: str, index: int, total: int) -> Array: ...
 
+    def tensors(self, sample: Sample) -> Values:
+        """The inner ones, and the outputs as they were in the run that showed those."""
+
 
 class Side(Protocol):
     position: int  # REFERENCE or CANDIDATE
     graph: Graph  # without operators, if they are not known
     kernels: str
-    notes: tuple[str, ...]
     why_closed: str | None  # why it cannot expose inner tensors; None if it can
     cut: Cutter | None
     recorded: Recorded | None
 
+    @property
+    def notes(self) -> tuple[str, ...]: ...
+
+    @property
+    def is_loaded(self) -> bool: ...
+
     def outputs(self, samples: Sequence[Sample]) -> list[Values]:
         """Of the untouched model."""
-
-    def observer(self) -> AbstractContextManager[Callable[[Sample], Values]]:
-        """Gives a sample's inputs, inner tensors and outputs."""
 
     def open_up(self, fed: Collection[str]) -> None:
         """Makes `graph` as plain as it can be: functions expanded, and the optional inputs in `fed` ordinary ones."""
@@ -71,6 +80,31 @@ class Side(Protocol):
 
 
 Sides = tuple[Side, Side]
+
+
+def take_turns(sides: Sides) -> bool:
+    """Whether their weights are too large to be loaded side by side."""
+    return min(side.graph.weight_bytes(side.graph.operators) for side in sides) > _SHARED_WEIGHT_BYTES
+
+
+def on_both(sides: Sides, work: Callable[[Side], First]) -> tuple[First, First]:
+    """Has both untouched models work: at once, or else in turn, starting with the one that is loaded."""
+    if not take_turns(sides):
+        return both(partial(work, sides[0]), partial(work, sides[1]))
+    done = {}
+    for side in sorted(sides, key=lambda side: not side.is_loaded):
+        sides[1 - side.position].unload()
+        done[side.position] = work(side)
+    return done[REFERENCE], done[CANDIDATE]
+
+
+def kept_outputs(side: Side, samples: Sequence[Sample]) -> list[Values]:
+    """Large outputs are fetched one by one, and wait on disk."""
+    scratch, kept, count = Scratch(), list[Values](), 1
+    while len(kept) < len(samples):
+        kept += map(scratch.keep_all, side.outputs(samples[len(kept) : len(kept) + count]))
+        count = _FETCHED_BYTES // max(sum(value.nbytes for value in kept[0].values()), 1) + 1
+    return kept
 
 
 def both(first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:

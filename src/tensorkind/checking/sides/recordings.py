@@ -1,7 +1,6 @@
 """A tensor file as a side: a recording made by `run`, or outputs dumped from a device."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -84,10 +83,9 @@ class RecordedSide:
     def outputs(self, samples: Sequence[Sample]) -> list[Values]:
         return [{name: self.value(name, s.index, s.total) for name in self.graph.source.outputs} for s in samples]
 
-    @contextmanager
-    def observer(self) -> Iterator[Callable[[Sample], Values]]:
+    def tensors(self, sample: Sample) -> Values:
         keys = {name: name + EXPOSED if name + EXPOSED in self._values else name for name in self._observed}
-        yield lambda s: s.feeds[self.position] | {name: self.value(key, s.index, s.total) for name, key in keys.items()}
+        return {name: self.value(key, sample.index, sample.total) for name, key in keys.items()}
 
     def open_up(self, fed: Collection[str]) -> None:
         pass
@@ -96,6 +94,7 @@ class RecordedSide:
         pass
 
     unload = close = load
+    is_loaded = True
 
 
 def _read(path: Path, model: Graph) -> tuple[Mapping[str, Array], dict[str, TensorSpec], Manifest | None]:

@@ -80,6 +80,7 @@ class OrtSession:
         settings.log_severity_level = _FATAL_ONLY
         settings.intra_op_num_threads = options.threads
         settings.add_session_config_entry("session.force_spinning_stop", "1")
+        settings.enable_cpu_mem_arena = not source.is_variant  # it would keep a window's tensors and as much again
         if "reference" in map(str.lower, options.flags):
             settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if source.folder:
