@@ -108,7 +108,7 @@ CASES = {
     "residual-448": partial(residual, 448, 16),
     "residual-448-deep": partial(residual, 448, 160),
     "residual-1024": partial(residual, 1024, 16),
-    "distilgpt2": partial(pretrained, "distilgpt2", [4, 32], "Gemm"),
+    "distilgpt2": partial(pretrained, "distilgpt2", [1, 32], "Gemm"),
     "dense-1.5GB": partial(dense, 23),
     "dense-8GB": partial(dense, 120),
     "5000-operators": many_operators,

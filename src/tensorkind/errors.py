@@ -2,6 +2,11 @@
 
 from collections.abc import Iterable
 
+LESS_MEMORY = (
+    "To need less memory, use smaller inputs (--dim batch=1), check with --outputs-only, "
+    "or record one model with `tensorkind run --layers` and check the other against that."
+)
+
 
 class Error(Exception):
     """The base of every error that tensorkind raises on purpose."""

@@ -236,3 +236,32 @@ def test_a_clamp_that_no_input_reaches():
     fused = model("y = Gemm(x, w)", w=W)
     assert "clamped to 0 to inf" in tk.check(sides[0], fused).faults[0].causes[0].text
     assert "clamped to 0 to 60" in tk.check(*sides).faults[0].causes[0].text
+
+
+@pytest.mark.parametrize("kind", ["wrapped", "stuck"])
+def test_one_weight_at_the_end_of_its_range(kind):
+    weights = normal(32, 32)
+    constants = int8(weights)
+    place = np.unravel_index((weights.argmax if kind == "wrapped" else np.abs(weights).argmin)(), weights.shape)
+    constants["w_q"][place] = -128 if kind == "wrapped" else 127
+    quantized = model("w = DequantizeLinear<axis=1>(w_q, w_s); y = MatMul(x, w)", **constants)
+    assert [fault.op for fault in tk.check(model("y = MatMul(x, w)", w=weights), quantized).faults] == ["MatMul"]
+
+
+def test_one_wrong_row_among_millions_of_rounded_weights():
+    table = normal(40_000, 64)
+    signature, narrow = "(int64[2] x) => (float[2,64] y)", table.astype(np.float16)
+    reference = model("y = Gather(w, x)", signature, w=table)
+    body = "w = Cast<to=1>(h); y = Gather(w, x)"
+    assert tk.check(reference, model(body, signature, h=narrow)).ok
+    narrow[33_333] = narrow[33_334]
+    assert [fault.op for fault in tk.check(reference, model(body, signature, h=narrow)).faults] == ["Gather"]
+
+
+@pytest.mark.parametrize(("gain", "verdict"), [(1, "agree"), (1.1, "differ")])
+def test_a_normalisation_folded_into_a_grouped_transposed_convolution(gain, verdict):
+    kernel, scale = normal(4, 3, 2, 2), 1 + normal(6, seed=1)
+    signature = "(float[1,4,5,5] x) => (float[1,6,6,6] y)"
+    reference = model("t = ConvTranspose<group=2>(x, w); y = Mul(t, g)", signature, w=kernel, g=scale[:, None, None])
+    folded = kernel * scale.reshape(2, 3).repeat(2, 0)[..., None, None] * np.float32(gain)
+    assert tk.check(reference, model("y = ConvTranspose<group=2>(x, w)", signature, w=folded)).verdict == verdict

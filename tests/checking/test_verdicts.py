@@ -262,3 +262,31 @@ def test_short_names_stay_distinct():
     label = Labels(names, 36)
     assert len({label(name) for name in names}) == len(names) and max(len(label(name)) for name in names) <= 36
     assert "layer.11" in label(names[-4]) and "#" not in "".join(map(label, names[:-2]))
+
+
+@pytest.mark.parametrize(
+    ("last", "result"),
+    [("v, y = TopK(t, k)", "int64[8,3]"), ("y = Greater(t, level)", "bool[8,32]")],
+    ids=["ranking", "flags"],
+)
+def test_decisions_other_than_an_index(last, result):
+    def deciding(step=None):
+        body = f"m = MatMul(x, w); {rounded('m', 't') if step else 't = Identity(m)'}; {last}"
+        return model(body, f"(float[8,32] x) => ({result} y)", w=W, k=np.array([3]), level=1.0, s=step or 1.0, z=ZERO)
+
+    assert [tk.check(deciding(), deciding(s), inputs=DATA).verdict for s in (1 / 30, 1.5)] == ["agree", "lossy"]
+
+
+@pytest.mark.parametrize(("before", "zero"), [("Identity", 0), ("LeakyRelu<alpha=0.1>", -128)])
+def test_a_relu_that_only_the_candidate_has(before, zero):
+    reference = model(f"t = MatMul(x, w); y = {before}(t)", w=W)
+    clamped = "Relu" if zero == 0 else "Identity"  # a range that starts at zero clamps as well
+    candidate = model(f"t = MatMul(x, w); r = {clamped}(t); {rounded('r', 'y')}", w=W, s=1 / 30, z=np.int8(zero))
+    assert tk.check(reference, candidate).verdict == "differ"
+
+
+@pytest.mark.parametrize("spoil", [lambda t: np.full_like(t, np.nan), lambda t: t[:, :16]], ids=["nan", "shape"])
+def test_a_spoilt_inner_tensor_in_a_dump(tmp_path, spoil):
+    inner = DATA[0] @ W
+    np.savez(tmp_path / "dump.npz", x=DATA[0], t=spoil(inner), y=np.tanh(inner))
+    assert tk.check(tmp_path / "dump.npz", model("t = MatMul(x, w); y = Tanh(t)", w=W)).verdict == "differ"

@@ -9,7 +9,7 @@ from tensorkind.checking.request import Request, Stages
 from tensorkind.checking.session import Outcome, ReferenceRefusedError, Session
 from tensorkind.checking.sides.opening import RecordingFile, resolve
 from tensorkind.checking.sides.protocol import Sides
-from tensorkind.errors import InputError
+from tensorkind.errors import LESS_MEMORY, InputError, ModelError
 from tensorkind.jobs import CORES
 from tensorkind.runtimes.registry import Choice
 
@@ -80,5 +80,8 @@ def _check_signature(
     with Session(request, choices, signature) as session:
         shared = _shared_signatures(session.sides)
         if signature is not None or not shared or session.sides[0].graph.signature == session.sides[1].graph.signature:
-            return session.check(progress)
+            try:
+                return session.check(progress)
+            except MemoryError:
+                raise ModelError(f"Memory ran out while checking {choices[1].label}. {LESS_MEMORY}") from None
     return _check_signature(request, choices, shared[0], progress)

@@ -24,6 +24,7 @@ _FEWEST_FOR_VARIATION, _FEWEST_FOR_ROUGH = 8, 3
 # Below a few ulps of float32, at the size of the whole output, a part's variation is only rounding.
 _RESOLUTION = 2.0**-20
 _WHOLE = (0, 0)
+_VALUES_AT_ONCE = 1 << 18  # each is widened to float64
 
 
 @dataclass(frozen=True)
@@ -249,29 +250,46 @@ def _add_values(
     loss: OutputLoss, choice: Choice | None, actual: Array, expected: Array
 ) -> tuple[list[float], list[float]]:
     """Sums the parts, and returns each sample's signal and error."""
+    shape = actual.shape
+    # What all classes share changes no choice.
+    centred = choice.axis % len(shape) if choice and choice.form is Form.LOGITS and choice.is_sure else None
+    axes = [axis for axis in range(1, len(shape)) if shape[axis] > 1] or [0]
+    split = max((axis for axis in axes if axis and axis != centred), key=shape.__getitem__, default=0)
+    width = max(_VALUES_AT_ONCE * shape[split] // actual.size, 1) if split else shape[0]
+    parts, totals = {axis: np.zeros((4, shape[axis])) for axis in axes}, np.zeros((3, shape[0]))
     with np.errstate(all="ignore"):
-        signal = expected.astype(np.float64)
-        error = actual - signal
-        counted = np.isfinite(error)
-        if not (is_all := counted.all()):
-            signal, error = np.where(counted, signal, 0), np.where(counted, error, 0)
-        flat = signal.reshape(len(signal), -1), error.reshape(len(signal), -1)
-        signals, errors, along = (np.einsum("ij,ij->i", flat[a], flat[b]) for a, b in ((0, 0), (1, 1), (0, 1)))
-        if not choice and flat[0].shape[1] > 1:
+        for block in (slice(start, start + width) for start in range(0, shape[split], width)):
+            index = (*[slice(None)] * split, block)
+            by_sample, by_axis = _sums(actual[index], expected[index], axes, centred)
+            totals += by_sample
+            for axis, sums in zip(axes, by_axis, strict=True):
+                parts[axis][:, block if axis == split else slice(None)] += sums
+        signals, errors, along = totals
+        if not choice and actual.size > shape[0]:
             norms = np.sqrt(signals * (signals + 2 * along + errors))
             loss.sums.cosine = float(np.where(errors > 0, np.nan_to_num((signals + along) / norms), 1).sum())
-        if choice and choice.form is Form.LOGITS and choice.is_sure:  # what all classes share changes no choice
-            classes = signal.shape[choice.axis] if is_all else np.maximum(counted.sum(choice.axis, keepdims=True), 1)
-            for values in (signal, error):
-                values -= values.sum(choice.axis, keepdims=True) / classes * (1 if is_all else counted)
-        every, letters = list(range(signal.ndim)), ascii_letters[: signal.ndim]
-        loss.parts = {}
-        for axis in [axis for axis in every[1:] if signal.shape[axis] > 1] or [0]:
-            others = tuple(each for each in every if each != axis)
-            counts = np.full(signal.shape[axis], signal.size / signal.shape[axis]) if is_all else counted.sum(others)
-            energies = (
-                np.einsum(f"{letters},{letters}->{letters[axis]}", values, values) for values in (signal, error)
-            )
-            sums = np.stack([counts, signal.sum(others), *energies])
-            loss.parts |= {_WHOLE: sums.sum(1, keepdims=True)} | ({(axis, signal.shape[axis]): sums} if axis else {})
+    loss.parts = {(axis, shape[axis]): sums for axis, sums in parts.items() if axis}
+    loss.parts[_WHOLE] = parts[axes[-1]].sum(1, keepdims=True)
     return signals.tolist(), errors.tolist()
+
+
+def _sums(actual: Array, expected: Array, axes: Sequence[int], centred: int | None) -> tuple[Array, list[Array]]:
+    """Each sample's signal, error and their product; and for each of the axes, what `OutputLoss.parts` holds."""
+    signal = expected.astype(np.float64)
+    error = actual - signal
+    counted = np.isfinite(error)
+    if not (is_all := counted.all()):
+        signal, error = np.where(counted, signal, 0), np.where(counted, error, 0)
+    flat = signal.reshape(len(signal), -1), error.reshape(len(signal), -1)
+    by_sample = np.stack([np.einsum("ij,ij->i", flat[a], flat[b]) for a, b in ((0, 0), (1, 1), (0, 1))])
+    if centred is not None:
+        classes = signal.shape[centred] if is_all else np.maximum(counted.sum(centred, keepdims=True), 1)
+        for values in (signal, error):
+            values -= values.sum(centred, keepdims=True) / classes * (1 if is_all else counted)
+    letters, by_axis = ascii_letters[: signal.ndim], []
+    for axis in axes:
+        others = tuple(each for each in range(signal.ndim) if each != axis)
+        counts = np.full(signal.shape[axis], signal.size / signal.shape[axis]) if is_all else counted.sum(others)
+        energies = (np.einsum(f"{letters},{letters}->{letters[axis]}", values, values) for values in (signal, error))
+        by_axis.append(np.stack([counts, signal.sum(others), *energies]))
+    return by_sample, by_axis

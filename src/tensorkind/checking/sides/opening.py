@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tensorkind.checking.sides.live import LiveSide
-from tensorkind.checking.sides.protocol import Side, Sides
+from tensorkind.checking.sides.protocol import Side, Sides, take_turns
 from tensorkind.checking.sides.recordings import RecordedSide
 from tensorkind.errors import InputError
 from tensorkind.files.locate import locate
 from tensorkind.files.store import is_tensor_file
+from tensorkind.jobs import CORES
 from tensorkind.runtimes.model import Model
 from tensorkind.runtimes.registry import Choice, ModelLike, choose
 
@@ -47,4 +48,7 @@ def open_sides(
         else RecordedSide(position, choice.path, choice.label, graphs[0])
         for position, choice in enumerate(choices)
     ]
+    if take_turns((sides[0], sides[1])):
+        for model in models.values():
+            model.choice = replace(model.choice, options=replace(model.choice.options, threads=CORES))
     return sides[0], sides[1]

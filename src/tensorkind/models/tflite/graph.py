@@ -153,10 +153,13 @@ class TfliteGraph(Graph):
         subgraph.inputs, subgraph.tensors = list(fed.values()), tensors
 
         place = self.source.binding.subgraph
-        # Other subgraphs keep their numbers, since control-flow operators call them by number.
-        tree.subgraphs = [subgraph if index == place else other for index, other in enumerate(tree.subgraphs)]
+        # Control-flow operators call subgraphs by number, so the others stay in their places, without their weights.
+        called, empty = self.model.called_subgraphs(subgraph.operators), schema.SubGraphT()
+        empty.tensors, empty.inputs, empty.outputs, empty.operators = [], [], [], []
+        tree.subgraphs = [other if index in called else empty for index, other in enumerate(tree.subgraphs)]
+        tree.subgraphs[place] = subgraph
         tree.signatureDefs = tree.metadata = tree.metadataBuffer = None
-        if standalone and not self.model.called_subgraphs(subgraph.operators):
+        if standalone and not called:
             tree.subgraphs, place = [subgraph], 0
         used = {tensor.buffer for kept in tree.subgraphs for tensor in items(kept.tensors)}
         tree.buffers = [stored if index in used else schema.BufferT() for index, stored in enumerate(tree.buffers)]

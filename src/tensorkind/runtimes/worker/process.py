@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Iterator
 from typing import IO, Any, BinaryIO, cast
 
-from tensorkind.errors import Error, ModelError, WorkerDiedError
+from tensorkind.errors import LESS_MEMORY, Error, ModelError, WorkerDiedError
 from tensorkind.runtimes.worker.wire import receive, send
 
 DEFAULT_TIMEOUT = 120.0
@@ -27,6 +27,7 @@ _CLUTTER = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |"
     r"\S*/\S+\.(?:cc|h|cpp):\d+ (?:[^()]{0,200}onnxruntime::.*?\)(?: const)? )?|\x1b\[[\d;]*m"
 )
+_OUT_OF_MEMORY = re.compile(r"bad.alloc|MemoryError|(?:failed|unable) to allocate|out of memory", re.IGNORECASE)
 
 
 class _Watchdog:
@@ -111,7 +112,8 @@ class Worker:
         if isinstance(failure, Error):
             raise type(failure)(f"{subject}: {failure}")
         if failure is not None:
-            raise ModelError(f"{subject}: {self.runtime} cannot {method} the model: {_tidy(failure)}")
+            remedy = f" {LESS_MEMORY}" if _OUT_OF_MEMORY.search(failure) else ""
+            raise ModelError(f"{subject}: {self.runtime} cannot {method} the model: {_tidy(failure)}{remedy}")
         return result
 
     @contextlib.contextmanager
@@ -137,6 +139,7 @@ class Worker:
             )
         _kill(self._process)  # in case only the pipe broke; one that has died keeps its status
         status = self._process.wait()
+        remedy = f" The system does that when memory runs out. {LESS_MEMORY}" * (os.name == "posix" and status == -9)
         cause = (signal.strsignal(-status) or f"signal {-status}") if status < 0 else f"exit status {status}"
         last_words = ""
         with contextlib.suppress(ValueError):  # closed by another thread
@@ -145,7 +148,7 @@ class Worker:
                 line for line in self._log.read().decode(errors="replace").splitlines() if not line.startswith("INFO")
             ]
             last_words = f" Its last words: {_tidy(lines[-1])}" if lines else ""
-        return f"{self.runtime} crashed ({cause}) when asked to {method} the model.{last_words}"
+        return f"{self.runtime} crashed ({cause}) when asked to {method} the model.{last_words}{remedy}"
 
 
 _workers = weakref.WeakSet[Worker]()
