@@ -1,8 +1,8 @@
 """Times `tensorkind check` as a whole process, beside its peer or its lower bound, and measures its memory.
 
-    python benchmarks/check.py CORPUS [small] [minilm] [dataset] [large] [faults]
+    python benchmarks/check.py CORPUS [small] [minilm] [dataset] [faults]
 
-minilm and faults fetch Xenova/all-MiniLM-L6-v2 from huggingface.co; minilm needs Polygraphy. large writes 2.4 GB.
+minilm and faults fetch Xenova/all-MiniLM-L6-v2 from huggingface.co; minilm needs Polygraphy.
 """
 
 import json
@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from ai_edge_litert.interpreter import Interpreter
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 from processes import TENSORKIND, measure
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -112,37 +112,8 @@ def dataset(models, scratch):
         )
 
 
-def large(models, scratch):
-    side, layers = 8192, 9
-    block = (np.random.default_rng(0).standard_normal((side, side), np.float32) / side**0.5).astype(np.float32)
-    with (scratch / "weights.data").open("wb") as file:
-        for layer in range(layers):
-            np.roll(block, layer, 0).tofile(file)
-    for name, sources in (("good", range(layers)), ("bad", [0, 1, 2, 3, 3, 5, 6, 7, 8])):
-        weights = [
-            onnx.TensorProto(name=f"w{n}", data_type=1, dims=block.shape, data_location=1) for n in range(layers)
-        ]
-        for tensor, source in zip(weights, sources, strict=True):
-            for key, value in (
-                ("location", "weights.data"),
-                ("offset", source * block.nbytes),
-                ("length", block.nbytes),
-            ):
-                tensor.external_data.add(key=key, value=str(value))
-        nodes = [helper.make_node("MatMul", [f"t{n}", f"w{n}"], [f"t{n + 1}"]) for n in range(layers)]
-        ends = [[helper.make_tensor_value_info(f"t{n}", 1, [1, side])] for n in (0, layers)]
-        graph = helper.make_graph(nodes, "large", *ends, weights)
-        onnx.save(
-            helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10),
-            scratch / f"{name}.onnx",
-        )
-    print(f"2.4 GB, alone: {measure([*TENSORKIND, 'check', scratch / 'good.onnx'], repeats=1)}")
-    result = measure([*TENSORKIND, "check", scratch / "good.onnx", scratch / "bad.onnx"], repeats=1, status=1)
-    print(f"2.4 GB, with a fault: {result}; {result.output.splitlines()[0]}")
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (small, minilm, faults, dataset, large)}
+    parts = {part.__name__: part for part in (small, minilm, faults, dataset)}
     for name in sys.argv[2:] or parts:
         with tempfile.TemporaryDirectory() as folder:
             parts[name](Path(sys.argv[1]) / "models", Path(folder))

@@ -30,18 +30,24 @@ def seconds_for(command, status=0, **options):
 
 
 def measure(command, *, repeats=5, status=0, prepare=lambda: None):
-    """Memory is watched in a run of its own, which also warms the caches, since watching takes a core."""
+    """Memory is watched in a run of its own, which also warms the caches, since watching takes a core.
+
+    Without repeats that run is timed, and watched less often.
+    """
     peak, seconds = 0, []
     prepare()
+    start = time.perf_counter()
     with tempfile.TemporaryFile("w+") as log, psutil.Popen(command, stdout=log, stderr=log) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
                 usage = [each.memory_info() for each in (process, *process.children(recursive=True))]
                 peak = max(peak, sum(memory.rss - getattr(memory, "shared", 0) for memory in usage))
-            time.sleep(0.004)
+            time.sleep(0.004 if repeats else 0.025)
+        watched = time.perf_counter() - start
         log.seek(0)
         output = log.read()
+    assert process.returncode == status, (command, output)
     for _ in range(repeats):
         prepare()
         seconds.append(seconds_for(command, status))
-    return Measured(min(seconds), peak / 1e6, output)
+    return Measured(min(seconds, default=watched), peak / 1e6, output)

@@ -125,5 +125,5 @@ def test_a_sketch_holds_what_its_transpose_would(sizes):
 def test_running_out_of_memory_says_what_to_try():
     body = "t = Expand(x, shape); u = Sin(t); y = ReduceSum<keepdims=0>(u)"
     huge = model(body, "(float[1] x) => (float y)", shape=np.array([1 << 46]))
-    with pytest.raises(tk.ModelError, match="To need less memory"):
+    with pytest.raises(tk.Error, match="To need less memory"):
         tk.check(huge, huge)

@@ -65,8 +65,9 @@ def _different_clamps(group: Group, structures: Structures) -> str | None:
     """A quantiser drops a clamp that its own range makes needless. It never adds one."""
     ours, theirs = map(_clamp, group.spans, structures)
     pair = group.pair
-    if theirs and pair.candidate.grid.limits[0] == 0 and (last := group.spans[0].working[-1:]) and not ours:
-        is_lost = len(group.spans[1].working) == 1 and len(group.spans[0].having(*PRODUCTS)) == 1
+    if pair.candidate.grid.limits[0] == 0 and (last := group.spans[0].working[-1:]) and not ours:
+        is_lost = bool(theirs) and len(group.spans[1].working) == 1 and len(group.spans[0].having(*PRODUCTS)) == 1
+        is_lost |= bool(group.spans[1].operators) and not group.spans[1].working
         if is_lost and last[0].kind in _LET_NEGATIVES_THROUGH:
             return f"its range starts at 0, as after a ReLU, and the reference applies {last[0].type}"
     if ours is None or theirs is None:
