@@ -235,6 +235,10 @@ class Graph(ABC):
         return dict(consumers)
 
     @cached_property
+    def total_weight_bytes(self) -> int:
+        return self.weight_bytes(self.operators)
+
+    @cached_property
     def activations(self) -> dict[str, int]:
         """The tensors that depend on the inputs' values or on chance, each with its place in execution order."""
         places = {spec.name: place for place, spec in enumerate(self.inputs) if spec.required}

@@ -93,7 +93,8 @@ class SampledPair:
         # A sample would miss a fault that touches few values.
         first = compare(self.actual, self.expected).first_mismatch
         start = 0 if first is None else int(np.ravel_multi_index(first, self.shape))
-        return np.union1d(spread, np.arange(start, min(start + _AROUND_FIRST_MISMATCH, size)))
+        stop = min(start + _AROUND_FIRST_MISMATCH, size)
+        return np.concatenate([spread[spread < start], np.arange(start, stop), spread[spread >= stop]])
 
     def _noise(self) -> Array:
         if self.step:

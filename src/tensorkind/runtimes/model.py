@@ -64,7 +64,9 @@ class Program:
         """Loads it again, in a new worker, if the last one died."""
         worker: Worker = self._model.worker()
         if worker is not self._loaded_in:
-            self.notes = worker.call(self.source.label, "load", self._key, self.source, self._model.choice.options)
+            options = self._model.choice.options
+            options = replace(options, threads=CORES) if self.source.is_variant else options  # most run alone
+            self.notes = worker.call(self.source.label, "load", self._key, self.source, options)
             self._loaded_in = worker
         return worker
 

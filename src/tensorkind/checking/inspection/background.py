@@ -7,6 +7,7 @@ from dataclasses import replace
 from tensorkind.checking.inspection.findings import Finding
 from tensorkind.checking.inspection.inspect import Inspection
 from tensorkind.checking.judging.outputs import Background
+from tensorkind.checking.judging.status import Status
 from tensorkind.checking.judging.thresholds import RANGES_SHARE
 from tensorkind.checking.measuring.output_loss import error_in
 from tensorkind.checking.measuring.ranges import RangeUse
@@ -44,13 +45,14 @@ def with_inspection(known: Background, pair: Pair, inspection: Inspection, untou
     plain, exposed = likeness(pair, untouched).snr_db, inspection.accumulated_db[pair.names]
     witnesses, is_decided = _before_last_step(pair, inspection)
     statuses = frozenset(finding.status for finding in behind.values())
+    witnesses = witnesses if plain < math.inf and Status.FAULT not in statuses else []  # only rounding is excused
     return replace(
         known,
         statuses=statuses,
         is_seen=all(status.is_healthy or status.is_named for status in statuses)
         and any(finding.own.is_exercised for finding in behind.values()),
         may_flip=any(_may_flip(finding, inspection) for finding in behind.values()),
-        witnesses=[error_in(witness, inspection.seen) for witness in witnesses] if plain < math.inf else (),
+        witnesses=[error_in(witness, inspection.seen) for witness in witnesses],
         is_decided=is_decided,
         is_ranged=is_requantized or clipping + rounding >= RANGES_SHARE * noise,
         is_mostly_clipped=clipping > rounding,

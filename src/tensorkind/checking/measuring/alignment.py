@@ -94,6 +94,10 @@ def align(first: Term, second: Term, *, any_order: bool) -> tuple[View, View, fl
     is_fixed = all(term.reader.kind in _FIXED_LAYOUTS and not term.constant.is_rearranged for term in (first, second))
     if not any_order and is_fixed and shapes[0] == shapes[1] and first.reader.type == second.reader.type:
         orders = orders[:1]
+    ours_stored, theirs_stored = first.constant.values, second.constant.values
+    is_bare = first.gain.size == second.gain.size == 1 and first.gain == second.gain == 1
+    if is_bare and size <= _SAMPLED**2 and np.array_equal(ours_stored, theirs_stored):
+        return View(first, orders[0][0], _gains(first)[0]), View(second, orders[0][1], _gains(second)[0]), 0.0
     options = []
     for (ours, theirs), our_gain, their_gain in product(orders, _gains(first), _gains(second)):
         views = View(first, ours, our_gain), View(second, theirs, their_gain)

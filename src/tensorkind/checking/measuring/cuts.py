@@ -3,15 +3,17 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
+from itertools import zip_longest
 
 from tensorkind.checking.measuring.constants import operators_behind
 from tensorkind.checking.pairing.groups import Group
 from tensorkind.checking.pairing.pairs import Pair
 from tensorkind.checking.pairing.structure import Structure
-from tensorkind.checking.sides.protocol import CANDIDATE, REFERENCE, Sample, Values
+from tensorkind.checking.sides.protocol import CANDIDATE, REFERENCE, Sample, Values, started
 from tensorkind.checking.sketch import Glimpses
 from tensorkind.checking.windows.survey import Survey
-from tensorkind.checking.windows.walk import in_windows, weight_load
+from tensorkind.checking.windows.walk import in_windows, is_about_a_window, weight_load
 from tensorkind.numerics.arrays import Array
 
 Run = Callable[[Values], Values]
@@ -54,8 +56,12 @@ class Cuts:
             {p.names[lead] for p in (*each.fed(each.groups), *(g.pair for g in each.groups))} for each in planned
         ]
         supply = survey.whole(lead, requests, len(survey.samples))
-        for each in planned:
-            leads = list(zip(survey.samples, next(supply), strict=True))
+        ahead: Callable[[], list[Values]] = partial(next, supply)
+        for each, later in zip_longest(planned, requests[1:]):
+            leads = list(zip(survey.samples, ahead(), strict=True))
+            # The lead is otherwise mostly idle, but a window that is well over its budget leaves no room for another.
+            has_room = later and is_about_a_window(len(leads) * sum(survey.size(lead, name) for name in later))
+            ahead = started(partial(next, supply)).result if has_room else partial(next, supply)
             yield Window(each.groups, each.sizers, leads)
             leads.clear()
 

@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from tensorkind.checking.masks import without_masks
 from tensorkind.checking.pairing.pairs import Pair
-from tensorkind.checking.sketch import Glimpses
+from tensorkind.checking.sketch import SKETCH_SIZE, Glimpses
 from tensorkind.numerics.arrays import Array
 from tensorkind.numerics.compare import compare
 from tensorkind.numerics.measures import decibels
@@ -33,10 +35,13 @@ class Likeness:
 def likeness(pair: Pair, seen: Glimpses) -> Likeness:
     """Plain integers and strings have no distance, so there each value counts as right or wrong."""
     found, error, wrong = Stats(), 0.0, 0
-    for ours, theirs in seen:
-        aligned = pair.aligned(ours[pair.names[0]], theirs[pair.names[1]])
-        if aligned is None:
-            return Likeness()
+    samples = [each for ours, theirs in seen if (each := pair.aligned(ours[pair.names[0]], theirs[pair.names[1]]))]
+    if len(samples) < len(seen):
+        return Likeness()
+    if len(samples) > 1 and samples[0][0].size <= SKETCH_SIZE:  # for so few values, each call costs more than they do
+        ours, theirs = (np.concatenate(side, None) for side in zip(*samples, strict=True))
+        samples = [(ours, theirs)]
+    for aligned in samples:
         actual, expected = without_masks(*aligned)
         compared = compare(actual, expected, rtol=0, atol=0)
         error += compared.error_energy

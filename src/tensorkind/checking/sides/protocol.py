@@ -84,7 +84,7 @@ Sides = tuple[Side, Side]
 
 def take_turns(sides: Sides) -> bool:
     """Whether their weights are too large to be loaded side by side."""
-    return min(side.graph.weight_bytes(side.graph.operators) for side in sides) > _SHARED_WEIGHT_BYTES
+    return min(side.graph.total_weight_bytes for side in sides) > _SHARED_WEIGHT_BYTES
 
 
 def on_both(sides: Sides, work: Callable[[Side], First]) -> tuple[First, First]:
@@ -109,13 +109,19 @@ def kept_outputs(side: Side, samples: Sequence[Sample]) -> list[Values]:
 
 def both(first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
     """Calls them at once. If the first fails the second is not waited for: it may hang until its model is closed."""
+    later = started(second)
+    return first(), later.result()
+
+
+def started(call: Callable[[], Second]) -> Future[Second]:
+    """On a thread that nothing has to wait for."""
     later: Future[Second] = Future()
 
     def work() -> None:
         try:
-            later.set_result(second())
+            later.set_result(call())
         except BaseException as error:
             later.set_exception(error)
 
     threading.Thread(target=work, daemon=True).start()
-    return first(), later.result()
+    return later

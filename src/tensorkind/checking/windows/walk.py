@@ -12,6 +12,7 @@ from tensorkind.models.graph import Graph, Operator, Role
 Item = TypeVar("Item")
 # A window's tensors, and its weights, exist several times over on their way through two runtimes.
 WINDOW_BYTES = 1 << 25
+_MOST_ITEMS = 1024  # runtimes load and run a model in more than linear time of its inputs and outputs
 _WEIGHTS_PER_TENSOR_BYTE = 4  # weights are mostly read in place, and each load has a cost of its own
 # Until a tensor is computed its size is a guess: a first layer widens its input, and a later one may double it.
 _FIRST_GROWTH, _LATER_GROWTH, _LEAST_GUESS = 16, 2, 1 << 16
@@ -22,12 +23,18 @@ def in_windows(items: Iterable[Item], size: Callable[[Item], float]) -> Iterator
     window: list[Item] = []
     total = 0.0
     for item in items:
-        if (total := total + (own := size(item))) > WINDOW_BYTES and window:
+        total += (own := size(item))
+        if window and (total > WINDOW_BYTES or len(window) == _MOST_ITEMS):
             yield window
             window, total = [], own
         window.append(item)
     if window:
         yield window
+
+
+def is_about_a_window(size: float) -> bool:
+    """For a window's tensors together with those that it reads, of which an operator seldom has more than two."""
+    return size <= 3 * WINDOW_BYTES
 
 
 def weight_load(graph: Graph, operators: Iterable[Operator]) -> float:

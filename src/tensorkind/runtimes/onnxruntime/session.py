@@ -80,7 +80,9 @@ class OrtSession:
         settings.log_severity_level = _FATAL_ONLY
         settings.intra_op_num_threads = options.threads
         settings.add_session_config_entry("session.force_spinning_stop", "1")
-        settings.enable_cpu_mem_arena = not source.is_variant  # it would keep a window's tensors and as much again
+        if source.is_variant:
+            settings.enable_cpu_mem_arena = False  # it would keep a window's tensors and as much again
+            settings.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the other side may be running
         if "reference" in map(str.lower, options.flags):
             settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if source.folder:

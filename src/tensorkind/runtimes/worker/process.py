@@ -61,6 +61,8 @@ class Worker:
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
             "OPENBLAS_NUM_THREADS": "1",
             "TMPDIR": scratch,
+            # Large tensors are mostly written once, so faulting them in page by page can cost more than the arithmetic.
+            "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"),
             "ORT_DISABLE_TELEMETRY": "1",  # else it stores a device identifier, and reports to Microsoft
         }
         self._process = subprocess.Popen(
