@@ -10,7 +10,6 @@ from tensorkind.checking.check import run_check
 from tensorkind.checking.request import Request
 from tensorkind.checking.results import Result
 from tensorkind.checking.settings import Data, Feeding, Range, Tolerance
-from tensorkind.errors import MismatchError
 from tensorkind.reports.check.json import check_document
 from tensorkind.reports.check.markdown import check_markdown
 from tensorkind.reports.check.terminal import check_report
@@ -99,5 +98,5 @@ def assert_models_agree(reference: ModelLike, candidate: ModelLike | None = None
     __tracebackhide__ = True
     report = check(reference, candidate, **options)
     if not report.ok:
-        raise MismatchError(str(report))
+        raise AssertionError(str(report))
     return report

@@ -32,10 +32,6 @@ class WorkerDiedError(ModelError):
     """A runtime crashed, or hung and was stopped."""
 
 
-class MismatchError(Error, AssertionError):
-    """Two tensors or models that should agree do not."""
-
-
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence, with its leading space, that offers the known names most like `name`; or nothing."""
     from difflib import get_close_matches

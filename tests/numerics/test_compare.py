@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import tensorkind as tk
 from tensorkind.dtypes import SCALARS
-from tensorkind.errors import DTypeError, InputError, MismatchError
+from tensorkind.errors import DTypeError, InputError
 
 
 def check_against_numpy(result, actual, expected, rtol, atol):
@@ -198,7 +198,7 @@ def test_bad_arguments():
 
 def test_assert_close_says_where_and_how_much():
     tk.assert_close([1.0], [1.0])
-    with pytest.raises(MismatchError) as raised:
+    with pytest.raises(AssertionError) as raised:
         tk.assert_close(np.float32([[1, 2.5, nan]]), np.float32([[1, 2, 3]]))
     for part in ("2 of 3", "first at [0, 1]: found 2.5, expected 2.0", "0.5 absolute", "1 with NaN"):
         assert part in str(raised.value)

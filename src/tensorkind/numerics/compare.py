@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorkind.dtypes import DType, FloatFormat, Kind
 from tensorkind.dtypes import dtype as find_dtype
-from tensorkind.errors import DTypeError, InputError, MismatchError
+from tensorkind.errors import DTypeError, InputError
 from tensorkind.numerics.arrays import Array, ArrayLike, as_array, as_parts, index_of
 from tensorkind.numerics.kernels import Kernel
 from tensorkind.numerics.measures import Comparison, Energies
@@ -219,7 +219,7 @@ def assert_close(
     atol: float | None = None,
     ulps: float | None = None,
 ) -> None:
-    """Raises MismatchError, which is an AssertionError, unless `compare` finds that every value agrees."""
+    """Raises AssertionError unless `compare` finds that every value agrees."""
     __tracebackhide__ = True
     found, wanted = as_array(actual), as_array(expected)
     result = compare(found, wanted, rtol=rtol, atol=atol, ulps=ulps)
@@ -236,4 +236,4 @@ def assert_close(
         lines.append("; ".join(measures))
     if result.nan_mismatches or result.inf_mismatches:
         lines.append(f"{result.nan_mismatches} with NaN on one side, {result.inf_mismatches} with unequal infinities")
-    raise MismatchError("\n  ".join(lines))
+    raise AssertionError("\n  ".join(lines))
