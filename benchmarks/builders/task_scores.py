@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 import onnxruntime
 from real_inputs import samples
 from scipy.special import log_softmax
@@ -12,10 +13,27 @@ from scipy.stats import spearmanr
 CONFIDENT_MARGIN = np.log(2)
 
 
+def _really_narrow(path):
+    """The CPU keeps float16 tensors in float32, as no accelerator does, unless two operators in a row only move them."""
+    model = onnx.load(path)
+    nodes = []
+    for node in model.graph.node:
+        nodes.append(node)
+        for place, name in enumerate(node.output):
+            node.output[place] = f"{name} computed"
+            nodes.append(onnx.helper.make_node("Identity", [f"{name} computed"], [f"{name} stored"]))
+            nodes.append(onnx.helper.make_node("Identity", [f"{name} stored"], [name]))
+    graph = onnx.helper.make_graph(nodes, "narrow", model.graph.input, model.graph.output, model.graph.initializer)
+    model.graph.CopyFrom(graph)
+    return model.SerializeToString()
+
+
 def outputs(path, data):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    session = onnxruntime.InferenceSession(path, options)
+    if path.stem == "float16":
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(_really_narrow(path) if path.stem == "float16" else path, options)
     return (session.run(None, feeds)[0][0] for feeds in samples(data))
 
 
