@@ -14,7 +14,7 @@ CONFIDENT_MARGIN = np.log(2)
 
 
 def _really_narrow(path):
-    """The CPU keeps float16 tensors in float32, as no accelerator does, unless two operators in a row only move them."""
+    """The CPU provider keeps float16 tensors in float32, unless two operators in a row only move them."""
     model = onnx.load(path)
     nodes = []
     for node in model.graph.node:
