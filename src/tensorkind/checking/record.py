@@ -74,6 +74,8 @@ def record(
         side.load()
         graph = side.graph
         refuse_overwrite(path, *files_read([graph], feeding))
+        if layers and side.why_closed:
+            raise InputError(f"{side.why_closed} Leave out --layers.")
         if holds_one and (layers or len(graph.outputs) > 1):
             raise InputError(f"{path} can hold one tensor, but there are more to record. Use .safetensors or .npz.")
         named = {name for name, _ in feeding.data}
