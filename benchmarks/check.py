@@ -104,9 +104,8 @@ def dataset(models, scratch):
     own = min(own_inference() for _ in range(3)) / len(pixels)
     for count in (1_000, 10_000, 100_000):
         np.save(scratch / "set.npy", np.resize(pixels, (count, 32, 32, 3)))
-        ours = measure(
-            [*TENSORKIND, "check", *pair, "--input", scratch / "set.npy"], repeats=5 if count < 100_000 else 1
-        )
+        command = [*TENSORKIND, "check", *pair, "--input", scratch / "set.npy", "--min-top1", "0.5"]  # they are noise
+        ours = measure(command, repeats=3 if count < 100_000 else 1)
         print(
             f"{count} samples: {ours}; {ours.seconds / (own * count):.2f} times the runtimes' own {own * count:.2f} s"
         )

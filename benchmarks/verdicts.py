@@ -42,7 +42,7 @@ def run_check(path, inputs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", type=Path)
-    parser.add_argument("--set", choices=("development", "held-out"), default="development")
+    parser.add_argument("--set", choices=("development", "held-out", "reserve"), default="development")
     parser.add_argument("--only", action="append", help="the NETWORK/VARIANT names that hold this; may be repeated")
     arguments = parser.parse_args()
     outcomes = Counter()

@@ -64,15 +64,19 @@ def convolutional(network, path):
     return data, decisions_kept, variants
 
 
-def resnet18(path):
-    config = ResNetConfig(depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], layer_type="basic", num_labels=1000)
-    network, weights = ResNetForImageClassification(config), {}
-    for name, values in load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")).items():
+def timm_resnet(repository, path, **layers):
+    network, weights = ResNetForImageClassification(ResNetConfig(num_labels=1000, **layers)), {}
+    for name, values in load_file(hf_hub_download(repository, "model.safetensors")).items():
         for pattern, replacement in RESNET_NAMES.items():
             name = re.sub(pattern, replacement, name)
         weights[name] = values
     network.load_state_dict(weights)
     return convolutional(network, path)
+
+
+def resnet18(path):
+    layers = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"}
+    return timm_resnet("timm/resnet18.a1_in1k", path, **layers)
 
 
 def resnet50(path):
@@ -99,8 +103,7 @@ def mean_of_tokens(result, feeds):
     return torch.nn.functional.normalize((result.last_hidden_state * mask).sum(1) / mask.sum(1))
 
 
-def minilm(path):
-    name = "sentence-transformers/all-MiniLM-L6-v2"
+def embedder(name, path):
     data, calibration = texts(name, lambda count: first_sentences(news(count)), 48, masked=True)
     export(pretrained(name), data, path, "sentence_embedding", mean_of_tokens)
     return data, similarity_ranks, transformer_variants(calibration)
@@ -121,11 +124,20 @@ def decoder(name, path):
 
 # Each writes its float model, and returns the inputs, the measure of the task, and the makers of its variants.
 SETS = {
-    "development": {"resnet18": resnet18, "minilm": minilm, "distilgpt2": partial(decoder, "distilbert/distilgpt2")},
+    "development": {
+        "resnet18": resnet18,
+        "minilm": partial(embedder, "sentence-transformers/all-MiniLM-L6-v2"),
+        "distilgpt2": partial(decoder, "distilbert/distilgpt2"),
+    },
     "held-out": {
         "resnet50": resnet50,
         "distilbert_sst2": distilbert_sst2,
         "smollm2": partial(decoder, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    },
+    "reserve": {
+        "resnet50_a1": partial(timm_resnet, "timm/resnet50.a1_in1k"),
+        "e5_small": partial(embedder, "intfloat/e5-small-v2"),
+        "gpt2": partial(decoder, "openai-community/gpt2"),
     },
 }
 

@@ -290,3 +290,17 @@ def test_a_spoilt_inner_tensor_in_a_dump(tmp_path, spoil):
     inner = DATA[0] @ W
     np.savez(tmp_path / "dump.npz", x=DATA[0], t=spoil(inner), y=np.tanh(inner))
     assert tk.check(tmp_path / "dump.npz", model("t = MatMul(x, w); y = Tanh(t)", w=W)).verdict == "differ"
+
+
+@pytest.mark.parametrize(("step", "verdict"), [(1 / 256, "agree"), (1 / 3, "lossy")])
+@pytest.mark.parametrize("kind", ["Softmax", "Sigmoid"])
+def test_classes_that_never_occur_may_round_to_zero(step, verdict, kind):
+    rarity = np.where(np.arange(1000) < 20, -3, -14).astype(np.float32) * (kind == "Sigmoid")
+
+    def classifier(last):
+        signature = "(float[8,32] x) => (float[8,1000] y)"
+        body = f"m = MatMul(x, w); t = Add(m, b); p = {kind}(t); {last}"
+        return model(body, signature, w=normal(32, 1000, scale=0.4), b=rarity, s=step, z=np.uint8(0))
+
+    report = tk.check(classifier("y = Identity(p)"), classifier(rounded("p", "y")), inputs=DATA[:8])
+    assert report.verdict == verdict

@@ -16,6 +16,7 @@ from tensorkind.checking.inspection.layers import layers_of, side_summary, tenso
 from tensorkind.checking.judging.outputs import verdict_of
 from tensorkind.checking.measuring.choices import Form, choice_of
 from tensorkind.checking.measuring.output_loss import Watched
+from tensorkind.checking.measuring.ranges import holds_scores
 from tensorkind.checking.measuring.sampling import Losses, measure_outputs, results_of
 from tensorkind.checking.outputs import OutputJudge, lost_output, misshapen_tensor
 from tensorkind.checking.request import Request, Stages
@@ -121,8 +122,14 @@ class Session:
         is_asked = request.labels is not None or request.tolerance.limits_choices
 
         def found(is_asked: bool) -> list[Watched]:
-            described = zip(plan.outputs, examples, strict=True)
-            return [Watched(pair, choice_of(pair, graphs, example, is_asked=is_asked)) for pair, example in described]
+            return [
+                Watched(
+                    pair,
+                    choice_of(pair, graphs, example, is_asked=is_asked),
+                    holds_scores=any(map(holds_scores, graphs, pair.names)),
+                )
+                for pair, example in zip(plan.outputs, examples, strict=True)
+            ]
 
         watched = found(is_asked=False)
         if is_asked and not any(each.choice and each.choice.is_sure for each in watched):

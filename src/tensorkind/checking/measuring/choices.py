@@ -14,8 +14,8 @@ from tensorkind.numerics.arrays import Array
 _NAMES_A_CHOICE = re.compile(r"logit|log_?prob", re.IGNORECASE)
 _NAMES_NO_CHOICE = re.compile(r"embed|feat|hidden|state|box|regress|vector|latent|present|past|pool", re.IGNORECASE)
 _SUMS_TO_ONE = 0.01
-# 8-bit probabilities are 0 below 1/512, where the divergence would be infinite.
-_LEAST_PROBABILITY = 1e-4
+# 8-bit probabilities are 0 below 1/512, so a 0 stands for anything up to that. The floor keeps the divergence finite.
+_ROUNDED_TO_ZERO, _LEAST_PROBABILITY = 1 / 512, 1e-4
 
 
 class Form(Enum):
@@ -45,8 +45,10 @@ class Choice:
         ours, theirs = (
             np.moveaxis(side, self.axis, -1).reshape(-1, side.shape[self.axis]) for side in (expected, actual)
         )
+        is_rounded = self.form is Form.PROBABILITIES and theirs == 0
+        meant = np.where(is_rounded, np.minimum(ours, _ROUNDED_TO_ZERO), theirs) if np.any(is_rounded) else theirs
         with np.errstate(all="ignore"):
-            (p, log_p), (_, log_q) = self._distribution(ours), self._distribution(theirs)
+            (p, log_p), (_, log_q) = self._distribution(ours), self._distribution(meant)
             terms = np.where(p > 0, p * (log_p - log_q), 0)
         given_away = p.max(1) - p[np.arange(len(p)), theirs.argmax(1)]
         return max(float(np.nansum(terms, dtype=np.float64)), 0), float(np.nansum(given_away))

@@ -23,6 +23,9 @@ from tensorkind.numerics.measures import decibels
 _FEWEST_FOR_VARIATION, _FEWEST_FOR_ROUGH = 8, 3
 # Below a few ulps of float32, at the size of the whole output, a part's variation is only rounding.
 _RESOLUTION = 2.0**-20
+# A class occurs once its probabilities add up to one even chance. The others may be lost, as 8 bits lose most of 1,000.
+_OCCURRING_ENERGY = 0.5**2
+_SCORE_STEP = 1 / 250  # that of 8 bits from 0 to 1
 _WHOLE = (0, 0)
 _VALUES_AT_ONCE = 1 << 18  # each is widened to float64
 
@@ -34,6 +37,7 @@ class Watched:
     pair: Pair
     choice: Choice | None = None
     labels: Array | None = None  # a row for each sample; negative where there is no label
+    holds_scores: bool = False  # a softmax or a saturating curve wrote some of it
 
 
 @dataclass
@@ -91,7 +95,7 @@ class OutputLoss:
             for seen, uneven in zip(self.distinct, self.is_uneven, strict=True)
         ]
         return OutputError(
-            self._survival(watched.choice),
+            self._survival(watched),
             snr_db=decibels(sums.signal, sums.error),
             worst_sample_db=decibels(sums.signal / sums.samples, self.largest_sample_error),
             mismatches=sums.mismatches,
@@ -104,8 +108,9 @@ class OutputLoss:
             candidate_varies=varies[1],
         )
 
-    def _survival(self, choice: Choice | None) -> Survival:
-        sums, rows = self.sums, self.sums.rows
+    def _survival(self, watched: Watched) -> Survival:
+        sums, rows, choice = self.sums, self.sums.rows, watched.choice
+        is_scores = watched.holds_scores and 0 < watched.pair.coarser.step <= _SCORE_STEP
         whole_db = parts_db = rough_db = level_db = math.inf
         if self.parts and sums.error:
             count, total, energy, error = self.parts[_WHOLE][:, 0]
@@ -114,8 +119,11 @@ class OutputLoss:
             floor = _RESOLUTION**2 * energy / max(count, 1)
             for counts, totals, energies, errors in (each for key, each in self.parts.items() if key != _WHOLE):
                 variations = np.maximum(energies - totals * totals / np.maximum(counts, 1), 0)
-                level_db = min(level_db, _mean_db(errors, energies, floor * counts))
-                db = _mean_db(errors, variations, floor * counts)
+                occurs, floors = energies >= _OCCURRING_ENERGY, floor * counts
+                sized = occurs | (not is_scores)
+                level_db = min(level_db, _mean_db(errors[sized], energies[sized], floors[sized]))
+                varied = occurs if choice and choice.form is Form.PROBABILITIES else sized
+                db = _mean_db(errors[varied], variations[varied], floors[varied])
                 parts_db = min(parts_db, db) if counts.max() >= _FEWEST_FOR_VARIATION else parts_db
                 rough_db = min(rough_db, db) if counts.max() >= _FEWEST_FOR_ROUGH else rough_db
         is_graded = choice and choice.form in (Form.LOGITS, Form.PROBABILITIES) and rows
