@@ -265,3 +265,10 @@ def test_a_normalisation_folded_into_a_grouped_transposed_convolution(gain, verd
     reference = model("t = ConvTranspose<group=2>(x, w); y = Mul(t, g)", signature, w=kernel, g=scale[:, None, None])
     folded = kernel * scale.reshape(2, 3).repeat(2, 0)[..., None, None] * np.float32(gain)
     assert tk.check(reference, model("y = ConvTranspose<group=2>(x, w)", signature, w=folded)).verdict == verdict
+
+
+def test_a_clamp_in_the_place_of_a_curve_that_the_inputs_saturate():
+    start, constants = "s = Sign(x); t = Mul(s, far)", {"far": 50.0, "low": 0.0, "high": 1.0}
+    sides = [model(f"{start}; y = {last}", **constants) for last in ("Sigmoid(t)", "Clip(t, low, high)")]
+    assert tk.check(*sides, outputs_only=True).ok
+    assert [fault.op for fault in tk.check(*sides).faults] == ["Clip"]

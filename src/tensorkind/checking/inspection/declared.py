@@ -29,11 +29,24 @@ def _with_remark(finding: Finding, is_odd: bool, structures: Structures) -> Find
     pair = finding.group.pair
     if clamps := _different_clamps(finding.group, structures):
         return replace(finding, status=Status.FAULT, remark=("clipping", clamps))
+    if swap := _curve_for_clamp(finding.group):
+        return replace(finding, status=Status.FAULT, remark=("operators", swap))
     if not is_odd:
         return finding
     is_cut_off = finding.status is Status.FAULT or not _holds(pair.candidate.grid.limits, pair)
     text = f"it is quantised as {pair.candidate.grid}, against {pair.reference.grid}"
     return replace(finding, status=Status.FAULT if is_cut_off else Status.CLOSE, remark=("quantization", text))
+
+
+def _curve_for_clamp(group: Group) -> str | None:
+    """Where all else is the same. The two agree wherever the curve saturates, so values may not tell them apart."""
+    ours, theirs = (span.working for span in group.spans)
+    others = [(a, b) for a, b in zip(ours, theirs, strict=False) if a.kind != b.kind]
+    if len(ours) != len(theirs) or len(others) != 1:
+        return None
+    ((curve, clamp),) = others
+    is_swap = curve.kind in ("sigmoid", "tanh") and clamp.bounds and not (clamp.activation or clamp.role in PRODUCTS)
+    return f"the candidate applies {clamp.type} where the reference applies {curve.type}" if is_swap else None
 
 
 def _holds(limits: tuple[float, float], pair: Pair) -> bool:
