@@ -64,19 +64,15 @@ def convolutional(network, path):
     return data, decisions_kept, variants
 
 
-def timm_resnet(repository, path, **layers):
-    network, weights = ResNetForImageClassification(ResNetConfig(num_labels=1000, **layers)), {}
+def timm_resnet(repository, depths, path):
+    config = ResNetConfig(depths=depths, hidden_sizes=[64, 128, 256, 512], layer_type="basic", num_labels=1000)
+    network, weights = ResNetForImageClassification(config), {}
     for name, values in load_file(hf_hub_download(repository, "model.safetensors")).items():
         for pattern, replacement in RESNET_NAMES.items():
             name = re.sub(pattern, replacement, name)
         weights[name] = values
     network.load_state_dict(weights)
     return convolutional(network, path)
-
-
-def resnet18(path):
-    layers = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"}
-    return timm_resnet("timm/resnet18.a1_in1k", path, **layers)
 
 
 def resnet50(path):
@@ -125,7 +121,7 @@ def decoder(name, path):
 # Each writes its float model, and returns the inputs, the measure of the task, and the makers of its variants.
 SETS = {
     "development": {
-        "resnet18": resnet18,
+        "resnet18": partial(timm_resnet, "timm/resnet18.a1_in1k", [2] * 4),
         "minilm": partial(embedder, "sentence-transformers/all-MiniLM-L6-v2"),
         "distilgpt2": partial(decoder, "distilbert/distilgpt2"),
     },
@@ -135,7 +131,7 @@ SETS = {
         "smollm2": partial(decoder, "HuggingFaceTB/SmolLM2-135M-Instruct"),
     },
     "reserve": {
-        "resnet50_a1": partial(timm_resnet, "timm/resnet50.a1_in1k"),
+        "resnet34": partial(timm_resnet, "timm/resnet34.a1_in1k", [3, 4, 6, 3]),
         "e5_small": partial(embedder, "intfloat/e5-small-v2"),
         "gpt2": partial(decoder, "openai-community/gpt2"),
     },
