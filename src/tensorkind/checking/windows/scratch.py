@@ -25,9 +25,12 @@ class Scratch:
         self._file: IO[bytes] | None = None
         self._map = np.empty(0, np.uint8)
 
-    def __del__(self) -> None:
+    def _close_file(self) -> None:
+        """Its arrays stay valid: their mapping holds it open."""
         if self._file:
             self._file.close()
+
+    __del__ = _close_file
 
     def keep(self, values: Array) -> Array:
         if self._fits(values.nbytes, values.dtype):
@@ -53,7 +56,7 @@ class Scratch:
         size = math.prod(shape) * dtype.itemsize
         try:
             if self._file is None or self._file.seek(-self._file.tell() % _ALIGNMENT, 1) + size > len(self._map):
-                self.__del__()
+                self._close_file()
                 self._file = TemporaryFile()  # noqa: SIM115 - closed with this object
                 self._file.truncate(max(size, _FILE_BYTES))
                 self._map = np.frombuffer(mmap.mmap(self._file.fileno(), 0), np.uint8)

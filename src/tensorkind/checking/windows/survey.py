@@ -25,7 +25,7 @@ class Survey:
             partial(self._first_pass, 1, samples, progress),
         )
         self.seen: Glimpses = list(zip(ours, theirs, strict=False))
-        volume = max(sum(value.nbytes for value in side.values()) for side in self.seen[0])
+        volume = max(_volume(side) for side in self.seen[0])
         self.samples = samples[: max(_EXAMINED_BYTES // max(volume, 1), len(self.seen))]
 
     def size(self, side: int, name: str) -> int:
@@ -58,17 +58,15 @@ class Survey:
     def _first_pass(self, position: int, samples: Sequence[Sample], progress: Progress) -> Sequence[Glimpse]:
         side: Side = self.sides[position]
         if side.recorded:
-            volume = sum(value.nbytes for value in side.recorded.tensors(samples[0]).values())
-            return [
-                s.feeds[position] | side.recorded.tensors(s) for s in samples[: _PAIRED_BYTES // max(volume, 1) + 1]
-            ]
+            volume = _volume(side.recorded.tensors(samples[0]))
+            return [s.feeds[position] | side.recorded.tensors(s) for s in samples[: _samples_to_pair(volume)]]
         route, graph = self.routes[position], side.graph
-        volume, done = sum(value.nbytes for value in samples[0].feeds[position].values()), 0
-        walk = Walk(side, route, samples[: _PAIRED_BYTES // max(volume, 1) + 1], route.places)
+        volume, done = _volume(samples[0].feeds[position]), 0
+        walk = Walk(side, route, samples[: _samples_to_pair(volume)], route.places)
         found: list[Tensors] = [{} for _ in walk.samples]
         for window in every_tensor(walk):
-            was_whole, volume = volume <= _WHOLE_BYTES, volume + sum(value.nbytes for value in window[0].values())
-            walk.narrow(_PAIRED_BYTES // max(volume, 1) + 1)
+            was_whole, volume = volume <= _WHOLE_BYTES, volume + _volume(window[0])
+            walk.narrow(_samples_to_pair(volume))
             del found[len(walk.samples) :]
             if was_whole and volume > _WHOLE_BYTES:
                 found = [_sketched(tensors, graph) for tensors in found]
@@ -76,6 +74,14 @@ class Survey:
                 tensors |= window[place] if volume <= _WHOLE_BYTES else _sketched(window[place], graph)
             progress(done := done + len(window[0]), len(route.places))
         return [sample.feeds[position] | tensors for sample, tensors in zip(samples, found, strict=False)]
+
+
+def _volume(tensors: Glimpse) -> int:
+    return sum(value.nbytes for value in tensors.values())
+
+
+def _samples_to_pair(volume: int) -> int:
+    return _PAIRED_BYTES // max(volume, 1) + 1
 
 
 def _sketched(values: Glimpse, graph: Graph) -> Tensors:
