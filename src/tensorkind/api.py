@@ -3,7 +3,7 @@
 import html
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tensorkind.checking.check import run_check
@@ -46,6 +46,8 @@ def check(
     candidate: ModelLike | None = None,
     *,
     inputs: Data | Mapping[str, Data] | Sequence[Data] | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    normalize: str | tuple[Sequence[float], Sequence[float]] | None = None,
     dims: Mapping[str, int] | None = None,
     ranges: Range | Mapping[str, Range] | None = None,
     samples: int | None = None,
@@ -59,6 +61,8 @@ def check(
     max_kl: float | None = None,
     labels: Data | None = None,
     outputs_only: bool = False,
+    explore: bool = True,
+    steps: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     jobs: int | None = None,
     cluster: str | None = None,
@@ -69,7 +73,7 @@ def check(
     A side is "PATH[@RUNTIME[:OPTION,...]]", a model's bytes, or a tensor file of recorded outputs. A model alone is
     checked against its runtime's reference kernels. The keywords are the command's flags.
     """
-    feeding = Feeding.of(inputs, dims, ranges, samples, seed)
+    feeding = replace(Feeding.of(inputs, dims, ranges, samples, seed), tokenizer=tokenizer, normalize=normalize)
     tolerance = Tolerance(atol, rtol, min_snr, min_top1, max_kl)
     outcome = run_check(
         Request(
@@ -84,6 +88,8 @@ def check(
             jobs,
             cluster,
             labels,
+            explore,
+            steps,
         )
     )
     if repro is not None:

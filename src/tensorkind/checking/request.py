@@ -24,3 +24,5 @@ class Request:
     jobs: int | None = None
     cluster: str | None = None
     labels: Data | None = None
+    explore: bool = True
+    steps: int | None = None

@@ -103,6 +103,8 @@ class Layer:
     shape: tuple[int, ...]
     step: float | None  # the scale, if it is quantised
     clipped_share: float
+    module: str | None = None  # the path of the module or layer, if either side knows it
+    source: str | None = None  # and the line of the user's code
     causes: tuple[Cause, ...] = ()
     example: Example | None = field(default=None, repr=False, compare=False)
 

@@ -247,6 +247,8 @@ def _left_over(plan: Plan, sides: Sides, inspection: Inspection | None) -> tuple
         [name for name in names if all(name != pair.names[side] for pair in pairs)]
         for side, names in enumerate((plan.missing, plan.extra))
     )
+    optional = sides[0].graph.dispensable_outputs
+    missing, extra = [n for n in missing if n not in optional], [*(n for n in missing if n in optional), *extra]
     dump, model = sides[0].recorded, sides[1].graph
     if (
         dump

@@ -58,6 +58,8 @@ class Feeding:
     ranges: Mapping[str | None, Range] = field(default_factory=dict)
     samples: int | None = None
     seed: int = 0
+    tokenizer: str | os.PathLike[str] | None = None
+    normalize: str | tuple[Sequence[float], Sequence[float]] | None = None
 
     def __post_init__(self) -> None:
         if self.samples is not None and self.samples < 1:

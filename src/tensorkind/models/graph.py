@@ -67,11 +67,14 @@ class Operator:
     activation: str | None = None  # one that is fused into it
     bounds: tuple[float, float] | None = None  # what it, or that activation, clamps its result to
     casts_to: DType | None = None
+    known_as: str = ""  # its kind, where its type's spelling does not give that
+    module: str | None = None  # the path of the module or layer that it came from, such as "layer2.1.conv1"
+    source: str | None = None  # and the line, such as "nets.py:52"
 
     @property
     def kind(self) -> str:
         """The type, in a spelling that formats and quantised forms mostly share: "add", "maxpool", "argmax"."""
-        return _kind(self.type)
+        return self.known_as or _kind(self.type)
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,8 @@ class Graph(ABC):
     signature: str | None = None
     data_files: tuple[Path, ...] = ()  # external data
     can_rewrite: bool = True  # if not, it runs only as a whole
+    has_state: bool = False  # values that outlive a run
+    dispensable_outputs: frozenset[str] = frozenset()  # those that an export may leave out
 
     @abstractmethod
     def constant(self, name: str) -> NDArray[Any]:
@@ -135,6 +140,14 @@ class Graph(ABC):
     def with_constants(self, values: Mapping[Hashable, NDArray[Any]]) -> "Graph":
         """A graph whose variants hold other values, rounded to the stored type, in these slots."""
         return self
+
+    def with_fixed_draws(self) -> "Graph | None":
+        """The same model with the numbers of `models.draws` in place of random ones; None if that cannot be done."""
+        return None
+
+    def in_float64(self, output: str, fed: Mapping[str, NDArray[Any]]) -> NDArray[Any] | None:
+        """A tensor computed from the `fed` ones with all floats widened to float64; None if that cannot be done."""
+        return None
 
     def constants_of(self, operator: Operator) -> list[Constant]:
         """The numbers that an operator computes with, without its bodies'. Gains and offsets come as they apply."""

@@ -50,8 +50,8 @@ class Program:
 
     _keys = itertools.count()
 
-    def __init__(self, model: "Model", source: Source) -> None:
-        self.source = source
+    def __init__(self, model: "Model", source: Source, *, keep_state: bool = False) -> None:
+        self.source, self._keep_state = source, keep_state
         self.notes: tuple[str, ...] = ()
         self._model, self._key = weakref.proxy(model), next(self._keys)  # a cycle would keep the worker alive
         self._loaded_in: Worker | None = None
@@ -66,6 +66,7 @@ class Program:
         if worker is not self._loaded_in:
             options = self._model.choice.options
             options = replace(options, threads=CORES) if self.source.is_variant else options  # most run alone
+            options = replace(options, keep_state=True) if self._keep_state else options
             self.notes = worker.call(self.source.label, "load", self._key, self.source, options)
             self._loaded_in = worker
         return worker
@@ -123,13 +124,18 @@ class Model:
         return Outputs([results[spec.name] for spec in graph.outputs], graph)
 
     @contextmanager
-    def variant(self, source: Source) -> Iterator[Program]:
+    def variant(self, source: Source, *, keep_state: bool = False) -> Iterator[Program]:
         """A rewritten copy of the model, on the same kernels."""
-        program = Program(self, source)
+        program = Program(self, source, keep_state=keep_state)
         try:
             yield program
         finally:
             program.unload()
+
+    def replace_graph(self, graph: Graph) -> None:
+        """With one of the same inputs and outputs."""
+        self.program.unload()
+        self.graph, self.program = graph, Program(self, graph.source)
 
     def worker(self) -> Worker:
         if self._worker is None:

@@ -22,6 +22,8 @@ def layers_of(inspection: Inspection) -> Iterator[Layer]:
     for names, finding in inspection.findings.items():
         group, own, explanation = finding.group, finding.own, inspection.explanations[names]
         main = explanation.culprit or group.spans[group.shown].main
+        # The reference is the one that the user wrote, but only the candidate's operator may have been singled out.
+        origins = [*filter(None, [explanation.culprit]), *(span.main for span in group.spans if span.operators)]
         yield Layer(
             op=main.type,
             reference=names[0],
@@ -39,6 +41,8 @@ def layers_of(inspection: Inspection) -> Iterator[Layer]:
             shape=own.shape,
             step=group.pair.coarser.step or None,
             clipped_share=clipped.get(names, 0.0),
+            module=next((each.module for each in origins if each.module), None),
+            source=next((each.source for each in origins if each.source), None),
             causes=explanation.causes,
             example=explanation.example,
         )

@@ -216,7 +216,8 @@ def pair_outputs(
             paired[pair.reference.name] = pair, score
             taken.add(pair.candidate.name)
     for name, other in free:
-        if name == other and name not in paired and other not in taken and (found := best(name, other)):
+        is_evident = name == other or len(ours) == len(theirs) == 1
+        if is_evident and name not in paired and other not in taken and (found := best(name, other)):
             paired[name] = found
     if not paired:
         listed = [", ".join(f"{n!r} {format_shape(v.shape)}" for n, v in side.items()) for side in (ours, theirs)]

@@ -1,6 +1,6 @@
 """A model that runs, as a side."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -36,7 +36,19 @@ class LiveSide:
         results = self.model.program.run_many([sample.feeds[self.position] for sample in samples])
         return [_as_arrays(result) for result in results]
 
-    def open_up(self, fed: Collection[str]) -> None:
+    def in_a_row(self, samples: Sequence[Sample]) -> list[Values] | None:
+        if not self.graph.has_state:
+            return None
+        with self.model.variant(self.model.graph.source, keep_state=True) as program:
+            return [_as_arrays(result) for result in program.run_many([s.feeds[self.position] for s in samples])]
+
+    def fix_draws(self) -> bool:
+        if fixed := self.model.graph.inlined().with_fixed_draws():
+            self.model.replace_graph(fixed)
+            self.graph = fixed
+        return fixed is not None
+
+    def open_up(self, fed: Values) -> None:
         graph = self.model.graph.inlined() if self.cut else self.graph
         if any(spec.name in fed and not spec.required for spec in graph.inputs):
             inputs = tuple(replace(spec, required=spec.required or spec.name in fed) for spec in graph.inputs)

@@ -1,7 +1,7 @@
 """What a check needs of a side. Every side runs; one whose inner tensors can be had is examined more closely."""
 
 import threading
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -68,8 +68,17 @@ class Side(Protocol):
     def outputs(self, samples: Sequence[Sample]) -> list[Values]:
         """Of the untouched model."""
 
-    def open_up(self, fed: Collection[str]) -> None:
-        """Makes `graph` as plain as it can be: functions expanded, and the optional inputs in `fed` ordinary ones."""
+    def in_a_row(self, samples: Sequence[Sample]) -> list[Values] | None:
+        """The outputs of calls with no reset between them, as a program makes them; None if it keeps no state."""
+
+    def fix_draws(self) -> bool:
+        """From now on, it draws the numbers of `models.draws` in place of random ones. Returns whether it can."""
+
+    def open_up(self, fed: Values) -> None:
+        """Makes `graph` as plain as it can be for such inputs: functions expanded, and optional inputs ordinary.
+
+        It is called again if other inputs are to be examined.
+        """
 
     def load(self) -> None: ...
 

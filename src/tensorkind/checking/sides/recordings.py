@@ -1,6 +1,6 @@
 """A tensor file as a side: a recording made by `run`, or outputs dumped from a device."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -87,7 +87,13 @@ class RecordedSide:
         keys = {name: name + EXPOSED if name + EXPOSED in self._values else name for name in self._observed}
         return {name: self.value(key, sample.index, sample.total) for name, key in keys.items()}
 
-    def open_up(self, fed: Collection[str]) -> None:
+    def in_a_row(self, samples: Sequence[Sample]) -> None:
+        return None
+
+    def fix_draws(self) -> bool:
+        return False
+
+    def open_up(self, fed: Values) -> None:
         pass
 
     def load(self) -> None:

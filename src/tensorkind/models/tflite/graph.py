@@ -266,6 +266,7 @@ def _graph(model: TfliteModel, content: Path | bytes, signature: str | None) -> 
         data_files=model.data_files,
         signatures=tuple(entries),
         signature=signature,
+        has_state=has_state,
         model=model,
         indices=indices,
     )
