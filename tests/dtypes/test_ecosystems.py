@@ -1,9 +1,12 @@
 """Spellings and codes, against the upstream enums."""
 
+import importlib.util
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -73,6 +76,29 @@ def test_installed_enums():
     assert ours("tflite").items() <= vars(schema_py_generated.TensorType).items()
 
 
+def test_ggml_enum():
+    gguf = pytest.importorskip("gguf")
+    assert ours("gguf") == {kind.name: kind.value for kind, (block, _) in gguf.GGML_QUANT_SIZES.items() if block == 1}
+    assert all(tk.dtype(code, "ggml").nbytes() == gguf.GGML_QUANT_SIZES[code][1] for code in ours("gguf").values())
+
+
+def installed_file(package, name):
+    """Reading these spares the import, which is slow and may send telemetry."""
+    spec = importlib.util.find_spec(package) or pytest.skip(f"{package} is not installed")
+    return (Path(next(iter(spec.submodule_search_locations))) / name).read_text()
+
+
+def test_openvino_enum():
+    header = installed_file("openvino", "include/openvino/core/type/element_type.hpp")
+    names = re.findall(r"^ +(\w+),", header.partition("enum class Type_t {")[2].partition("}")[0], re.MULTILINE)
+    assert ours("openvino") == {n: code for code, n in enumerate(names) if n not in ("dynamic", "u3", "u6", "nf4")}
+
+
+def test_executorch_enum():
+    codes = re.findall(r"(\w+) = (\d+)", installed_file("executorch", "exir/scalar_type.py"))
+    assert ours("executorch") == {name: int(code) for name, code in codes if not name.startswith(("Q", "BITS"))}
+
+
 @pytest.mark.parametrize("ecosystem", ECOSYSTEMS)
 def test_both_ways(ecosystem):
     ours_by_spelling = Counter(entry.spelling for entry in ECOSYSTEMS[ecosystem].entries.values())
@@ -98,6 +124,9 @@ def test_numpy_round_trip():
         ("e8m0", "float8_e8m0fnu"),
         ("tensor(double)", "float64"),
         ("kTfLiteInt4", "int4"),
+        ("GGML_TYPE_BF16", "bfloat16"),
+        ("ov::element::f8e4m3", "float8_e4m3fn"),
+        ("ScalarType.HALF", "float16"),
         ("uchar3", "uint8x3"),
         ("int4", "int4"),
         (">f4", "float32"),
@@ -120,6 +149,7 @@ def test_hip_names_mean_vectors():
         (lambda: tk.dtype("bflaot16"), "Did you mean 'bfloat16'"),
         (lambda: tk.dtype("float8"), "ambiguous"),
         (lambda: tk.dtype("float4"), "HIP"),
+        (lambda: tk.dtype("u1"), "OpenVINO"),
         (lambda: tk.dtype(17), "ecosystem"),
         (lambda: tk.dtype(99, "onnx"), "code 99"),
         (lambda: tk.dtype(None), "not an element type"),

@@ -235,7 +235,16 @@ SCALARS = {declared.name: DType(*declared) for declared in DECLARATIONS}
 VECTORS = {name: SCALARS[lane.name].vector(count) for name, (lane, count) in LANES.items() if name not in SCALARS}
 TYPES = SCALARS | VECTORS
 ECOSYSTEMS = {name: Ecosystem(name, *table) for name, table in TABLES.items()}
-_OTHER_NAMES = {"ml-dtypes": "numpy", "pytorch": "torch", "litert": "tflite", "js": "web", "onnxruntime-js": "web"}
+_OTHER_NAMES = {
+    "ml-dtypes": "numpy",
+    "pytorch": "torch",
+    "litert": "tflite",
+    "js": "web",
+    "onnxruntime-js": "web",
+    "micro": "tflite",
+    "tflite-micro": "tflite",
+    "ggml": "gguf",
+}
 
 
 def find_ecosystem(name: str) -> Ecosystem:

@@ -57,6 +57,23 @@ _TOSA_2022 = _table("""
 
 _TOSA_2024 = _TOSA_2022 | _table("float8_e4m3fn FP8E4M3 13, float8_e5m2 FP8E5M2 14")
 
+_OPENVINO = _table("""
+    bool boolean 1, bfloat16 bf16 2, float16 f16 3, float32 f32 4, float64 f64 5, int4 i4 6, int8 i8 7, int16 i16 8,
+    int32 i32 9, int64 i64 10, uint1 u1 11, uint2 u2 12, uint4 u4 14, uint8 u8 16, uint16 u16 17, uint32 u32 18,
+    uint64 u64 19, float8_e4m3fn f8e4m3 21, float8_e5m2 f8e5m2 22, string string 23, float4_e2m1fn f4e2m1 24,
+    float8_e8m0fnu f8e8m0 25""")
+
+_EXECUTORCH = _table("""
+    uint8 BYTE 0, int8 CHAR 1, int16 SHORT 2, int32 INT 3, int64 LONG 4, float16 HALF 5, float32 FLOAT 6,
+    float64 DOUBLE 7, complex32 COMPLEX32 8, complex64 COMPLEX64 9, complex128 COMPLEX128 10, bool BOOL 11,
+    bfloat16 BFLOAT16 15, float8_e5m2 FLOAT8E5M2 23, float8_e4m3fn FLOAT8E4M3FN 24, float8_e5m2fnuz FLOAT8E5M2FNUZ 25,
+    float8_e4m3fnuz FLOAT8E4M3FNUZ 26, uint16 UINT16 27, uint32 UINT32 28, uint64 UINT64 29""")
+
+# ggml's other codes are block formats, which have no elements of their own.
+_GGUF = _table("""
+    float32 F32 0, float16 F16 1, int8 I8 24, int16 I16 25, int32 I32 26, int64 I64 27, float64 F64 28,
+    bfloat16 BF16 30""")
+
 _SAFETENSORS = _table("""
     bool BOOL, uint8 U8, int8 I8, uint16 U16, int16 I16, uint32 U32, int32 I32, uint64 U64, int64 I64, float16 F16,
     bfloat16 BF16, float32 F32, float64 F64, complex64 C64, float8_e4m3fn F8_E4M3, float8_e5m2 F8_E5M2,
@@ -159,6 +176,9 @@ TABLES: dict[str, tuple[str, dict[str, Entry]]] = {
     "tosa": ("TOSA", _TOSA),
     "tosa-2024": ("TOSA schema of 2024", _TOSA_2024),
     "tosa-2022": ("TOSA schema of 2022", _TOSA_2022),
+    "openvino": ("OpenVINO", _OPENVINO),
+    "executorch": ("ExecuTorch ScalarType", _EXECUTORCH),
+    "gguf": ("GGUF and ggml", _GGUF),
     "hip": ("HIP", dict(_hip_names())),
     "hip-datatype": ("hipDataType", _HIP_DATA_TYPES),
     "hip-array": ("hipArray_Format", {name: _HIP_ARRAY_FORMATS[lane.name] for name, (lane, _) in _HIP_TEXELS.items()}),

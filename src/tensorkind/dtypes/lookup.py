@@ -35,12 +35,18 @@ _AMBIGUOUS = {
     "float4": "float4_e2m1fn, or HIP's four-lane float32x4",
     "f4": "float4_e2m1fn (F4 in safetensors), or float32 (f4 in NumPy)",
     "i4": "int4, or int32 (i4 in NumPy)",
+    "u1": "uint1 (u1 in OpenVINO), or uint8 (u1 in NumPy)",
+    "u2": "uint2 (u2 in OpenVINO), or uint16 (u2 in NumPy)",
+    "byte": "uint8 (BYTE in ExecuTorch), or int8 (byte in NumPy)",
     "u4": "uint4, or uint32 (u4 in NumPy)",
     "e4m3": "float8_e4m3fn (the usual one, without infinities), or float8_e4m3",
     **dict.fromkeys(("float8", "fp8", "f8"), "float8_e4m3fn, float8_e5m2, or another float8_ type"),
     **dict.fromkeys(("float6", "fp6", "f6"), "float6_e2m3fn or float6_e3m2fn"),
 }
-_QUALIFIER = re.compile(r"^(?:torch|np|numpy|ml_dtypes|jnp|tf|(?:onnx\.)?TensorProto|TensorKind|TensorType|DType)\.")
+_QUALIFIER = re.compile(
+    r"^(?:(?:torch|np|numpy|ml_dtypes|jnp|tf|(?:onnx\.)?TensorProto|TensorKind|TensorType|DType|ScalarType"
+    r"|(?:ov\.|openvino\.)?Type|GGMLQuantizationType)\.|GGML_TYPE_|ov::element::)"
+)
 
 
 def dtype(source: DTypeLike, ecosystem: str | None = None) -> DType:
