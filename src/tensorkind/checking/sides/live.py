@@ -20,6 +20,7 @@ class LiveSide:
         self.position, self.model, self.graph, self.kernels = position, model, model.graph, model.choice.kernels
         self.why_closed = None if self.graph.can_rewrite else f"{self.graph.label} runs only as a whole."
         self.cut: Cutter | None = self._cut if self.graph.can_rewrite else None
+        self.expose: Callable[[Sample], Values] | None = None
         self.recorded: Recorded | None = None
 
     @property

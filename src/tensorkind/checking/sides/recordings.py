@@ -1,6 +1,6 @@
 """A tensor file as a side: a recording made by `run`, or outputs dumped from a device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,6 +36,7 @@ class RecordedSide:
         self.position, self.kernels = position, "recorded"
         self.notes: tuple[str, ...] = ()
         self.cut: Cutter | None = None
+        self.expose: Callable[[Sample], Values] | None = self.tensors
         self.recorded: Recorded | None = self
         self._values, specs, found = _read(path, model)
         self.is_labelled = found is not None or any(spec.description == "output" for spec in specs.values())
