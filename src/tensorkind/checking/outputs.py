@@ -41,12 +41,13 @@ class OutputJudge:
             background = self._background(pair, is_seen=not error.varies and self._is_covered(pair, varying))
             ruling = judge_output(error, background, self._tolerance)
             is_ranked = loss.sums.samples > 1 and not loss.identical
+            has_no_distance = error.shape_conflict or (error.nonfinite and not loss.sums.error)
             yield OutputResult(
                 *pair.names,
                 verdict=Verdict.IDENTICAL if loss.identical and ruling.verdict.passes else ruling.verdict,
                 identical=loss.identical,
-                max_abs_error=math.nan if error.shape_conflict else loss.max_abs_error,
-                snr_db=math.nan if error.shape_conflict else error.snr_db,
+                max_abs_error=math.nan if has_no_distance else loss.max_abs_error,
+                snr_db=math.nan if has_no_distance else error.snr_db,
                 tolerance=ruling.rule,
                 mapping=pair.describe(),
                 is_low_precision=background.is_rounded,
@@ -146,3 +147,8 @@ def _absent(name: str, text: str) -> OutputResult:
     return OutputResult(
         name, None, Verdict.DIFFER, False, math.nan, math.nan, "present", causes=(Cause("missing", text),)
     )
+
+
+def refused_output(pair: Pair, cause: Cause) -> OutputResult:
+    """One that the candidate does not get as far as."""
+    return OutputResult(*pair.names, Verdict.DIFFER, False, math.nan, math.nan, "it runs", causes=(cause,))

@@ -85,7 +85,7 @@ def record(
         dataset, first_results, _ = first_that_runs([side], slots, suppliers, feeding)
         if feeding.samples is None and all(len(supplier) == 1 for supplier in suppliers.values()):
             dataset = replace(dataset, count=1)
-        route, scratch = Route(graph) if layers else None, Scratch()
+        route, scratch = Route(graph) if layers and side.cut else None, Scratch()
         columns: dict[str, Array] = {}
         size = chunk_size(dataset, first_results)
         for start in range(0, dataset.count, size):
@@ -93,7 +93,8 @@ def record(
             for sample, results in zip(samples, side.outputs(samples), strict=True):
                 _add_sample(columns, sample.feeds[REFERENCE], sample, scratch)
                 _add_sample(columns, {name: results[name] for name in graph.source.outputs}, sample, scratch)
-            for window in every_tensor(Walk(side, route, samples, route.places)) if route else ():
+            whole = [list(map(side.expose, samples))] if layers and side.expose else []
+            for window in every_tensor(Walk(side, route, samples, route.places)) if route else whole:
                 for sample, values in zip(samples, window, strict=True):
                     exposed = {name + EXPOSED * (name in graph.source.outputs): v for name, v in values.items()}
                     _add_sample(columns, exposed, sample, scratch)

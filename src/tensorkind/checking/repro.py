@@ -74,12 +74,15 @@ def _write_fault(outcome: Outcome, fault: Layer, group: Group, folder: Path) -> 
     folder.mkdir()
     subject = CANDIDATE if outcome.sides[CANDIDATE].cut else REFERENCE
     stored = example.reference_values, example.candidate_values
-    files = {}
+    files, beside = {}, []
     for side in outcome.sides:
         if side.cut and group.spans[side.position].operators:
             source = _alone(side.graph, pair.names[side.position], stored[side.position])
             files[side.position] = f"{'operator' if side.position == subject else 'reference'}.{source.format}"
             (folder / files[side.position]).write_bytes(source.read())
+            for extension, content in source.companions.items():
+                beside.append(Path(files[side.position]).with_suffix(f".{extension}"))
+                (folder / beside[-1]).write_bytes(content)
 
     graph, name = outcome.sides[subject].graph, pair.names[subject]
     inputs = {each: value for each, value in stored[subject].items() if each != name}
@@ -105,6 +108,7 @@ def _write_fault(outcome: Outcome, fault: Layer, group: Group, folder: Path) -> 
     twin = f" {files[REFERENCE]} is its counterpart in the reference." if len(files) == 2 else ""
     lines = [
         f"{files[subject]} holds {fault.op!r}, which writes {name!r}.{twin}",
+        *(f"{file} holds weights." for file in beside),
         "expected.npz holds its inputs and the output that it should give.",
         f"Its largest error is {found.max_abs_error:.3g}.",
         *(f"Likely cause: {cause.text}." for cause in fault.causes[:1]),

@@ -109,6 +109,17 @@ class Layer:
     example: Example | None = field(default=None, repr=False, compare=False)
 
 
+@dataclass(frozen=True)
+class Discovery:
+    """Inputs of the search on which the models part."""
+
+    kind: str
+    verdict: Verdict
+    inputs: str  # what is special about them, in words
+    text: str  # what happens there
+    flags: tuple[str, ...] = ()  # those that feed such inputs; without any, the same command repeats it
+
+
 @dataclass(frozen=True, repr=False)
 class Result:
     verdict: Verdict
@@ -123,6 +134,8 @@ class Result:
     ranges: tuple[TensorRange, ...]
     compared: int  # tensor pairs
     notes: tuple[str, ...]
+    tried: tuple[str, ...] = ()  # by the search, in words
+    discoveries: tuple[Discovery, ...] = ()  # the worst first. If it is `differ`, all the rest is about its inputs
 
     @property
     def ok(self) -> bool:

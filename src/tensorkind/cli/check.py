@@ -39,6 +39,12 @@ def command(
         str | None, typer.Option(metavar="FILE", help="The right class for each sample of --input, for accuracy.")
     ] = None,
     outputs_only: Annotated[bool, typer.Option("--outputs-only", help="Do not look at inner tensors.")] = False,
+    explore: Annotated[
+        bool, typer.Option(help="Search other shapes, edge values and later calls for a difference.")
+    ] = True,
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", help="Feed state outputs back, as a decoder runs.  [default: 3]")
+    ] = None,
     as_json: JsonFlag = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, as for a CI job summary.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as one page.")] = None,
@@ -86,6 +92,8 @@ def command(
         jobs,
         cluster,
         labels,
+        explore,
+        steps,
     )
     with stages("Loading") as advance:
         outcome = run_check(request, advance)

@@ -67,6 +67,7 @@ class Operator:
     activation: str | None = None  # one that is fused into it
     bounds: tuple[float, float] | None = None  # what it, or that activation, clamps its result to
     casts_to: DType | None = None
+    computes_in: DType | None = None  # where the runtime works in a narrower float than its tensors declare
     known_as: str = ""  # its kind, where its type's spelling does not give that
     module: str | None = None  # the path of the module or layer that it came from, such as "layer2.1.conv1"
     source: str | None = None  # and the line, such as "nets.py:52"
@@ -89,6 +90,7 @@ class Source:
     folder: Path | None = None  # holds the external data of a model given as bytes
     binding: Any = None  # how the format addresses those inputs and outputs
     is_variant: bool = False  # made by Graph.rewrite, and so perhaps only a part of the model
+    companions: Mapping[str, bytes] = field(default_factory=dict)  # files that belong beside `content`, by extension
 
     def read(self) -> bytes:
         return self.content.read_bytes() if isinstance(self.content, Path) else self.content
@@ -222,6 +224,10 @@ class Graph(ABC):
     def tested_values(self, name: str) -> list[int]:
         """The constants that an integer input is compared with to choose a branch."""
         return []
+
+    def numbered(self) -> Sequence[str]:
+        """The names of its tensors in the format's own order, if the format numbers them."""
+        return ()
 
     def is_written_like(self, other: "Graph") -> bool:
         """Whether both come from one format, and so share their layouts and operator types."""

@@ -102,14 +102,15 @@ class Dataset:
     feeds: tuple[Feed, ...]
     count: int
     seed: int
-    is_recorded_noise: bool = False  # read from a recording that was made on generated inputs
+    mood: Mood = Mood.USUAL
+    is_replayed_noise: bool = False  # supplied, as by a recording, but generated in the first place
 
     @property
     def is_invented(self) -> bool:
         """Real data may come with a generated mask or state, but a supplied setting makes no noise real."""
         is_supplied = [bool(feed.supplier) for feed in self.feeds if math.prod(feed.shape) > 1 or len(self.feeds) == 1]
         is_uncalibrated = any(feed.recipe and feed.pair.coarser.step for feed in self.feeds)
-        return self.is_recorded_noise or (self.is_generated and (is_uncalibrated or not any(is_supplied)))
+        return self.is_replayed_noise or (self.is_generated and (is_uncalibrated or not any(is_supplied)))
 
     @property
     def supplied_count(self) -> int:
@@ -241,7 +242,7 @@ def build_dataset(
         )
         feeds.append(Feed(slot.specs, pair, shapes[place], recipe, has_given_range=bool(slot.requested_range)))
 
-    dataset = Dataset(tuple(feeds), 1, feeding.seed)
+    dataset = Dataset(tuple(feeds), 1, feeding.seed, mood)
     counts = {len(supplier): supplier.label for supplier in suppliers.values() if len(supplier) > 1}
     if len(counts) > 1:
         listed = " and ".join(f"{count} in {label}" for count, label in counts.items())

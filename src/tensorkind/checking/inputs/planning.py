@@ -29,6 +29,10 @@ class _RefusedError(ModelError):
     """The reference takes none of the inputs tried."""
 
 
+class CandidateRefusedError(ModelError):
+    """It does not load, or does not run what the reference does."""
+
+
 @dataclass(frozen=True)
 class Plan:
     dataset: Dataset
@@ -38,6 +42,7 @@ class Plan:
     first_results: Seen
     agreement_db: float
     notes: tuple[str, ...]
+    slots: Sequence[Slot]
 
 
 @dataclass(frozen=True)
@@ -103,13 +108,13 @@ def _plan_for(sides: Sides, pairing: Sequence[InputSpecs], feeding: Feeding, ove
     dataset, results, notes = first_that_runs(sides, slots, suppliers, feeding)
     if recording and recording.sample_count:
         count = min(dataset.count, recording.sample_count)
-        dataset = replace(dataset, count=count, is_recorded_noise=recording.is_invented)
+        dataset = replace(dataset, count=count, is_replayed_noise=recording.is_invented)
     paired = pair_outputs(*graphs, results, overrides)
     missing = tuple(name for name in results[0][0] if name not in paired and overrides.partners.get(name) != "")
     taken = {pair.candidate.name for pair, _ in paired.values()}
     extra = tuple(name for name in results[0][1] if name not in taken)
     score = float(np.mean([min(max(agreement, 0), _CONVINCING_DB) for _, agreement in paired.values()]))
-    return Plan(dataset, tuple(pair for pair, _ in paired.values()), missing, extra, results, score, notes)
+    return Plan(dataset, tuple(pair for pair, _ in paired.values()), missing, extra, results, score, notes, slots)
 
 
 def _datasets(
@@ -117,7 +122,7 @@ def _datasets(
 ) -> Iterator[Dataset]:
     seen = set()
     # A model alone is being recorded, and a batch of one suits whatever the recording is compared with later.
-    for sizes in attempts((2, 1) if len(sides) > 1 else (1, 2)):
+    for sizes in attempts((2, 1) if len(sides) > 1 else (1, 2), is_supplied=bool(suppliers)):
         dataset = build_dataset((sides[0].graph, sides[-1].graph), slots, suppliers, feeding, sizes, mood=mood)
         if (shapes := tuple(feed.shape for feed in dataset.feeds)) not in seen:
             seen.add(shapes)
@@ -159,7 +164,7 @@ def first_that_runs(
             failure = failure or _RefusedError(f"{ours}{remedy}")
             continue
         if isinstance(theirs, ModelError):
-            raise ModelError(f"{theirs} The reference runs on the same inputs.{remedy}")
+            raise CandidateRefusedError(f"{theirs} The reference runs on the same inputs.{remedy}")
         for other in list(Mood)[1:] if dataset.is_generated and mood is Mood.USUAL and _blanks(ours) else ():
             with suppress(_RefusedError):
                 retried = first_that_runs(sides, slots, suppliers, feeding, mood=other)

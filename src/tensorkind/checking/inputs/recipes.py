@@ -197,7 +197,7 @@ def choose_recipe(
                 f"Input {name!r} is {exact[0]}, which does not fit the range {requested[0]:g}:{requested[1]:g}."
             )
         return Uniform(*requested, integers=bool(exact))
-    rows = [found for graph, known_as, shapes in graphs if (found := _table_rows(graph, known_as, shapes))]
+    rows = [found for graph, known_as, shapes in graphs if (found := table_rows(graph, known_as, shapes))]
     if shape and "mask" in words and not pair.coarser.quantization:
         return Mask()
     if shape and exact and re.search("position|pos_id", words):
@@ -219,13 +219,13 @@ def choose_recipe(
     narrowest = min(exact, key=lambda t: t.bits)
     if narrowest.bits <= 16:
         return Uniform(max(t.min for t in exact), min(t.max for t in exact), integers=True)
-    if len(shape) > 1 and any(_table_rows(graph, other, shapes) for graph, _, shapes in graphs for other in shapes):
+    if len(shape) > 1 and any(table_rows(graph, other, shapes) for graph, _, shapes in graphs for other in shapes):
         return Mask()  # what else accompanies token ids
     # Few integers are likely sizes or lengths, and none may be 0 in case it divides.
     return Uniform(1, 8 if math.prod(shape) <= 8 else 100, integers=True)
 
 
-def _table_rows(graph: Graph, name: str, input_shapes: Mapping[str, Shape]) -> int | None:
+def table_rows(graph: Graph, name: str, input_shapes: Mapping[str, Shape]) -> int | None:
     """The rows of the smallest table that an input indexes, directly or after being moved about."""
     found, pending, seen = [], [name], {name}
     while pending and len(seen) < _DEEPEST_INDEX_PATH:

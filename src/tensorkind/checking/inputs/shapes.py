@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tensorkind.checking.pairing.layouts import Axes, Shape, reordered
@@ -10,6 +10,7 @@ from tensorkind.dtypes import Dim, TensorSpec, format_shape
 from tensorkind.errors import InputError, suggest
 
 MAX_GENERATED_ELEMENTS = 1 << 30
+Axis = tuple[int | None, list[str]]  # its size if that is pinned, and its names if either side leaves it free
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,11 @@ class Sizes:
     channels: int = 3
 
 
-def attempts(batches: Sequence[int]) -> Iterator[Sizes]:
+def attempts(batches: Sequence[int], *, is_supplied: bool) -> Iterator[Sizes]:
     """Best first. Models often declare a dimension free that takes only certain sizes."""
     usual = Sizes()
     for change in (
+        {"past": 0} if is_supplied else {},  # real data does not follow a past of noise
         {},
         {"length": 16, "height": 224, "width": 224, "past": 0},
         {"length": 512, "height": 256, "width": 256},
@@ -89,13 +91,8 @@ def _axis_names(specs: InputSpecs, axis: int, declared: tuple[Dim, Dim], kind: s
     return [*by_place, *(dim for dim in declared if isinstance(dim, str)), kind]
 
 
-def resolve(
-    described: Sequence[InputSpecs], given: Mapping[int, Shape], requested: Mapping[str, int], sizes: Sizes
-) -> tuple[list[Shape], dict[str, int]]:
-    """Each input's shape on the reference's side, and the size of each kind of dimension.
-
-    `given` holds the shapes of supplied inputs, by position.
-    """
+def _axes(described: Sequence[InputSpecs], given: Mapping[int, Shape]) -> tuple[list[list[Axis]], dict[str, int]]:
+    """Those of each input, and the sizes that a model or a supplied input pins, by name."""
     axes = []
     fixed: dict[str, int] = {}
     for position, specs in enumerate(described):
@@ -113,7 +110,46 @@ def resolve(
             fixed |= {name: size for name in names if size is not None and name not in fixed}
             row.append((size, names))
         axes.append(row)
+    return axes, fixed
 
+
+@dataclass(frozen=True)
+class FreeDimension:
+    name: str  # as --dim takes it
+    kind: str
+    size: int
+    symbols: tuple[str, ...]  # what the models call the axes that it covers
+
+
+def free_dimensions(
+    described: Sequence[InputSpecs], shapes: Sequence[Shape], supplied: Collection[int], requested: Collection[str]
+) -> list[FreeDimension]:
+    """Those that nothing pins. A kind goes by its own name, unless only some of its axes are free."""
+    axes, fixed = _axes(described, {place: shapes[place] for place in supplied})
+    sized = [
+        (names, size)
+        for row, shape in zip(axes, shapes, strict=True)
+        for (_, names), size in zip(row, shape, strict=False)
+    ]
+    pinned = {*fixed, *(name for names, _ in sized if any(n in requested for n in names) for name in names)}
+    found: dict[str, FreeDimension] = {}
+    for names, size in (axis for axis in sized if axis[0] and axis[0][-1] != "total"):
+        kind, symbols = names[-1], [name for name in names[:-1] if not re.search(r":\d+$", name)]
+        is_open = symbols and kind not in requested and pinned.isdisjoint(names[:-1])
+        if name := kind if kind not in pinned else symbols[0] if is_open else None:
+            earlier = found[name].symbols if name in found else ()
+            found[name] = FreeDimension(name, kind, size, tuple(dict.fromkeys([*earlier, *symbols[:1]])))
+    return list(found.values())
+
+
+def resolve(
+    described: Sequence[InputSpecs], given: Mapping[int, Shape], requested: Mapping[str, int], sizes: Sizes
+) -> tuple[list[Shape], dict[str, int]]:
+    """Each input's shape on the reference's side, and the size of each kind of dimension.
+
+    `given` holds the shapes of supplied inputs, by position.
+    """
+    axes, fixed = _axes(described, given)
     known = list(dict.fromkeys(name for row in axes for _, names in row for name in names))
     for name, size in requested.items():
         if name not in known:

@@ -9,6 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorkind.checking.inspection.findings import ConstantFinding, Finding
+from tensorkind.checking.inspection.saturation import (
+    SATURATION,
+    is_gone_with_lower_codes,
+    may_saturate,
+    with_lower_codes,
+)
 from tensorkind.checking.judging.operators import is_wrong_gain, judge_error
 from tensorkind.checking.judging.status import Status
 from tensorkind.checking.measuring.cuts import Cuts, Window
@@ -54,7 +60,8 @@ def causes_in(pair: Pair, samples: Sequence[tuple[Array, Array]]) -> list[Cause]
 
 
 def explanations(findings: Sequence[Finding], pairs: Sequence[Pair], cuts: Cuts) -> dict[Names, Explanation]:
-    named = sorted((f for f in findings if f.status.is_named), key=lambda finding: -finding.status.rank)
+    showing = (f for f in findings if f.status.is_named and not (f.is_fused or f.is_blamed_for_later))
+    named = sorted(showing, key=lambda finding: -finding.status.rank)
     chosen = {id(f) for f in [*named[:_MOST_EXPLAINED], *filter(_may_be_ties, findings)][: 2 * _MOST_EXPLAINED]}
     shown = dict(_by_values({f.group.pair.names: f for f in findings if id(f) in chosen}, pairs, cuts))
     found = {}
@@ -113,6 +120,9 @@ def _by_values(
             finding = findings[names]
             shows = samples and (not finding.status.is_named or judge_error(finding.own, finding.rounding).is_named)
             causes = causes_in(finding.group.pair, [(each.actual, each.expected) for each in samples]) if shows else []
+            if shows and finding.status.is_named and may_saturate(finding, cuts.structures):
+                halved = _examples([finding], with_lower_codes(window, finding.group, cuts), cuts)[names]
+                causes = [SATURATION] if is_gone_with_lower_codes(samples, halved) else causes
             worst = max(samples, key=lambda each: compare(each.actual, each.expected).error_energy, default=None)
             yield names, (causes, _kept(worst, scratch) if worst and finding.status.is_named else None)
             del samples[:], worst
@@ -144,6 +154,10 @@ def _explanation(
     constants = sorted((each for each in finding.constants if each.status.is_named), key=lambda each: -each.status.rank)
     causes += [Cause(*finding.remark)] if finding.remark else []
     causes += map(_constant_cause, constants[:2])
+    if finding.remark and finding.remark[0] == "tie-order":
+        return Explanation(tuple(causes), example)
+    if finding.is_fused and may_saturate(finding, structures):
+        causes.append(SATURATION)
     causes += [cause for cause in by_values if all(cause.kind != known.kind for known in causes)]
     if not causes and own.residual.peak > math.sqrt(own.residual.total / max(own.values, 1)) * 16:
         causes.append(Cause("outliers", f"a few values are far off, by up to {own.error.peak:.3g}"))

@@ -10,6 +10,7 @@ from tensorkind.checking.judging.operators import judge_constant, judge_error, j
 from tensorkind.checking.judging.status import Status
 from tensorkind.checking.measuring.constants import Match, compare_constants
 from tensorkind.checking.measuring.cuts import Cuts, Window
+from tensorkind.checking.measuring.decisions import with_decisions
 from tensorkind.checking.measuring.figures import ConstantError, OwnError, Rounding
 from tensorkind.checking.measuring.own_error import Meter
 from tensorkind.checking.measuring.precision import with_bodies
@@ -40,6 +41,8 @@ class Finding:
     has_weights: bool
     chance: tuple[int, Operator] | None = None  # a side that alone draws random numbers here, and its operator
     remark: tuple[str, str] | None = None  # the kind and the text of a cause that is known without values
+    is_fused: bool = False  # its error is that in the whole model; alone it has none
+    is_blamed_for_later: bool = False  # its error is that of a later operator, to which it passed NaN
 
 
 class Examiner:
@@ -64,6 +67,7 @@ class Examiner:
         for group, matches in zip(groups, all_matches, strict=True):
             remaining = [m for m in matches if not (m.transplant and m.transplant[1] in replacements[m.transplant[0]])]
             rounding = rounding_of(group, matches, remaining, cuts.sides, cuts.structures, seen)
+            rounding = with_decisions(rounding, group)
             roundings.append(replace(rounding, is_transplanted=len(remaining) < len(matches)))
 
         def measured(places: Sequence[int], how: Callable[[Meter], list[OwnError]]) -> dict[int, OwnError]:

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from tensorkind.checking.inspection.cancelling import without_false_pairs
 from tensorkind.checking.inspection.causes import Explanation, explanations
 from tensorkind.checking.inspection.declared import with_declared_differences
+from tensorkind.checking.inspection.edges import with_edge_cases
 from tensorkind.checking.inspection.findings import Examiner, Finding
+from tensorkind.checking.inspection.fusions import fused_faults
 from tensorkind.checking.judging.operators import is_tolerated
 from tensorkind.checking.judging.outputs import is_below_a_step, is_cut_down
 from tensorkind.checking.judging.status import Status
@@ -16,11 +18,12 @@ from tensorkind.checking.measuring.ranges import RangeUse, loss_without, range_u
 from tensorkind.checking.pairing.groups import groups_of
 from tensorkind.checking.pairing.likeness import likeness
 from tensorkind.checking.pairing.pairs import Names, Pair
+from tensorkind.checking.pairing.refitting import carried_over
 from tensorkind.checking.pairing.search import pair_tensors
 from tensorkind.checking.pairing.structure import Structures
 from tensorkind.checking.request import Stages
 from tensorkind.checking.settings import Tolerance
-from tensorkind.checking.sides.protocol import REFERENCE, Sample, Sides
+from tensorkind.checking.sides.protocol import REFERENCE, Sample, Seen, Sides
 from tensorkind.checking.sketch import Glimpses, Sketch
 from tensorkind.checking.windows.survey import Survey
 
@@ -43,17 +46,23 @@ def inspect(
     inputs: Sequence[Pair],
     outputs: Sequence[Pair],
     samples: Sequence[Sample],
+    untouched: Seen,
     tolerance: Tolerance,
     *,
     is_invented: bool,
     ranged: Collection[str],
+    earlier: Inspection | None,
     progress: Stages,
 ) -> Inspection:
-    """The first samples are those to pair tensors on. `ranged` names the inputs whose range the user gave."""
+    """The first samples are those to pair tensors on, and `untouched` holds their plain outputs.
+
+    `ranged` names the inputs whose range the user gave.
+    """
     given = [*inputs, *outputs]
     cuts = Cuts(Survey(sides, samples, progress("Exposing tensors")))
     structures, seen, examiner = cuts.structures, cuts.survey.seen, Examiner(cuts, tolerance)
-    pairs = pair_tensors(structures, seen, given, cuts.realigned)
+    known = earlier and carried_over(earlier.pairs, earlier.structures, structures, given)
+    pairs = known or pair_tensors(structures, seen, given, cuts.realigned)
     groups, found, advance = groups_of(structures, pairs), {}, progress("Judging operators")
     for finding in examiner.examine(groups, pairs):
         found[finding.group.pair.names] = finding
@@ -67,6 +76,14 @@ def inspect(
         else each
         for each in with_declared_differences(_blamed_once(found.values()), structures)
     }
+    accumulated = {names: _accumulated_db(finding, seen) for names, finding in findings.items()}
+    findings = with_edge_cases(findings, is_invented=is_invented)
+    for fault in list(fused_faults(findings, accumulated, outputs, untouched[: len(seen)], cuts)):
+        findings[fault.group.pair.names] = (
+            replace(fault, status=Status.CLOSE)
+            if is_tolerated(fault.own, tolerance) and not tolerance.is_elementwise
+            else fault
+        )
     explained = explanations(list(findings.values()), pairs, cuts)
 
     ranges = range_uses(inputs, [finding.group for finding in findings.values()], cuts)
@@ -80,7 +97,6 @@ def inspect(
         or (use.is_bounded and structures[0].is_output(use.name) and is_cut_down(use.clipping, use.variation))
     ]
     loss_db = loss_without(ruined, [pair.reference.name for pair in outputs], cuts)
-    accumulated = {names: _accumulated_db(finding, seen) for names, finding in findings.items()}
     return Inspection(structures, pairs, findings, explained, accumulated, ranges, ruined, loss_db, seen)
 
 

@@ -44,11 +44,20 @@ def _before_rounding(energy: Energy, count: int, step: float) -> float:
     return min(math.sqrt(mean_square), mean_square / step if step else math.inf)
 
 
+def _may_flip(own: OwnError, rounding: Rounding) -> bool:
+    """Rounding flips no decision on equal values, and few if only one side computes what it decides on."""
+    flips = own.residual.total / own.residual.peak**2 if own.residual.peak else 0
+    is_rare = flips <= limit.FLIPPED_VALUES + limit.FLIPPED_SHARE * own.values
+    return rounding.jumps and rounding.exact_deciders <= is_rare
+
+
 def allowance(own: OwnError, rounding: Rounding) -> tuple[float, float]:
     """The RMS and the largest residual that rounding explains. The first is before the result's own rounding."""
     count = max(own.values, 1)
     size, step = math.sqrt(own.signal.total / count), rounding.step
-    carried = math.sqrt(own.sensitivity.total / count)
+    may_flip = _may_flip(own, rounding)
+    sensitivity = own.sensitivity if may_flip or not rounding.jumps else Energy()
+    carried = math.sqrt(sensitivity.total / count)
     is_narrow = rounding.eps > _NARROW_EPS
     relative = (limit.NARROW_FLOAT_ULPS if is_narrow else limit.WIDE_FLOAT_ULPS) * rounding.eps
     # A curve is approximated to a few ulps of 1, however small its result.
@@ -60,8 +69,10 @@ def allowance(own: OwnError, rounding: Rounding) -> tuple[float, float]:
     noise, noise_peak = _before_rounding(own.noise, count, step), own.noise.peak
     if not rounding.rounds_inside:
         noise = noise_peak = 0.0
-    elif not (is_narrow or step or rounding.jumps or rounding.inner_precision < math.inf or rounding.relative_noise):
-        most = limit.FLOAT_NOISE_SHARE * size
+    elif (rounding.jumps and not may_flip) or not (
+        is_narrow or step or rounding.jumps or rounding.inner_precision < math.inf or rounding.relative_noise
+    ):
+        most = max(limit.FLOAT_NOISE_SHARE, limit.WIDE_FLOAT_ULPS * rounding.eps) * size * (not rounding.is_exact)
         noise, noise_peak = min(noise, most), noise_peak * min(1, most / noise if noise else 1)
     credited = min(step, limit.CREDITED_STEP_SHARE * size) if size >= limit.FAINTEST_STEPS * step else step
     rms = (
@@ -69,7 +80,7 @@ def allowance(own: OwnError, rounding: Rounding) -> tuple[float, float]:
         + relative * (carried + size)
         + floor
     )
-    peak = relative * (own.sensitivity.peak + own.signal.peak) + limit.PEAK_OVER_RMS * floor
+    peak = relative * (sensitivity.peak + own.signal.peak) + limit.PEAK_OVER_RMS * floor
     chance = 1 + limit.CHANCE / math.sqrt(count)
     return (
         chance * (rms + limit.NOISE_MARGIN * noise),
@@ -118,6 +129,33 @@ def judge_operator(own: OwnError, rounding: Rounding, constants: Sequence[Status
     if status.is_healthy and not own.is_exercised and not (is_mirrored and all(each.is_healthy for each in constants)):
         status = Status.UNJUDGED
     return max([status, *(each for each in constants if each.is_named)], key=lambda each: each.rank)
+
+
+def is_order_of_ties(own: OwnError, rounding: Rounding) -> bool:
+    """Whether a sort's error is gone once no two of its inputs are equal."""
+    is_broken = own.nonfinite or own.shape_conflict or own.overflowed
+    return not is_broken and own.untied is not None and decibels(own.error.total, own.untied.total) >= limit.FUSED_DB
+
+
+def is_hidden_by_exposing(plain_db: float, exposed_db: float) -> bool:
+    """Whether an output is far better once the inner tensors are exposed."""
+    return plain_db < limit.UNFUSED_DB and exposed_db > plain_db + limit.HALVED_DB
+
+
+def is_hidden_by_cutting(accumulated_db: float, given_db: float) -> bool:
+    """Whether a product's result is far worse in the model than its inputs and its own error would make it."""
+    return accumulated_db < min(limit.SLIGHT_DB, given_db - limit.VANISHED_DB)
+
+
+def has_moved(moved_db: float, accumulated_db: float) -> bool:
+    """Whether fusing changes a tensor by more than the error that it has gathered without."""
+    return moved_db < min(accumulated_db, limit.UNFUSED_DB)
+
+
+def is_fused_fault(moved_db: float, before_db: float, own: OwnError, rounding: Rounding) -> bool:
+    """`moved_db` is how far fusing changes its result, and `before_db` what it reads."""
+    is_its_own = moved_db < before_db - limit.VANISHED_DB
+    return is_its_own and moved_db < min(explained_db(own, rounding) - limit.HALVED_DB, limit.SLIGHT_DB)
 
 
 def is_tolerated(own: OwnError, tolerance: Tolerance) -> bool:

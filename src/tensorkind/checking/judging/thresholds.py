@@ -49,6 +49,11 @@ BLIND_DB = -20 * math.log10(BLIND_SHARE)
 # Errors of successive operators add up. If they shrink instead, they cancel: by half of their energy where that
 # leaves the operators healthy, and else by nine tenths.
 CANCELLED_DB, VANISHED_DB = 3.0, 10.0
+# Where one side rounds what it decides on, a value lies that near an edge once in a million; a sort then moves two.
+FLIPPED_VALUES, FLIPPED_SHARE = 2, 2.0**-12
+# Fusing moves a float32 tensor by rounding alone, which leaves more than this.
+UNFUSED_DB = 80.0
+HALVED_DB = 20 * math.log10(2)
 
 # --- Outputs ---------------------------------------------------------------------------------------------------------
 
@@ -63,6 +68,13 @@ SURVIVING_WHOLE_DB = 8.5
 SURVIVING_PARTS_DB = 7.5
 # With half of it error, a signal is gone. Invented inputs, which are weaker than real ones, can show no more than that.
 SIGNAL_GONE_DB = 3.0
+# A class occurs once its scores, or their errors, add up to one even chance. The others may be lost, as 8 bits lose
+# most of 1,000; that holds for a grid as fine as 8 bits from 0 to 1.
+OCCURRING_ENERGY, SCORE_STEP = 0.5**2, 1 / 250
+# A class is the candidate's alone if the reference's scores for it come to a tenth of the difference in RMS.
+PHANTOM_SHARE = 0.1**2
+# 8-bit probabilities are 0 below 1/512, so a 0 stands for anything up to that. The floor keeps the divergence finite.
+ROUNDED_TO_ZERO, LEAST_PROBABILITY = 1 / 512, 1e-4
 # Half-way between the 2 points of accuracy that may be lost and the 10 that may not.
 LOST_POINTS = 0.06
 # Scores that may be no choice at all have to lose the full 10.
@@ -79,3 +91,16 @@ MOST_KL = 0.25
 HARMLESS_LOSS_DB = 20.0
 # An output's error belongs to a fused kernel if it shrinks tenfold once the inner tensors are exposed.
 FUSED_DB = 20.0
+
+# --- The search ------------------------------------------------------------------------------------------------------
+
+# Inputs are moderate up to here: past 8-bit pixels and the clamps that models are written with, and short of where
+# float32 has too few digits left for an angle.
+MODERATE_MAGNITUDE = 4096.0
+# Rounding varies threefold from one sample to the next, so an error has to grow tenfold to be worth a look inside;
+# or threefold, once that takes a tenth of the signal.
+PARTING_GROWTH, NOISY_GROWTH, NOISY_DB = 10.0, 3.0, 20.0
+# Float32 rounding leaves less than this share of an output's size in any one value, even in a deep network.
+PARTING_SHARE = 1e-4
+# An input is ill-conditioned if moving it by rounding moves the reference by a tenth of the difference or more.
+CONDITIONING_SHARE = 0.1

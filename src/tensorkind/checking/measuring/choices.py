@@ -7,6 +7,7 @@ from enum import Enum, auto
 
 import numpy as np
 
+from tensorkind.checking.judging.thresholds import LEAST_PROBABILITY, ROUNDED_TO_ZERO
 from tensorkind.checking.pairing.pairs import Pair
 from tensorkind.models.graph import PRODUCTS, TRANSPARENT, Graph, Operator, Role
 from tensorkind.numerics.arrays import Array
@@ -14,8 +15,6 @@ from tensorkind.numerics.arrays import Array
 _NAMES_A_CHOICE = re.compile(r"logit|log_?prob", re.IGNORECASE)
 _NAMES_NO_CHOICE = re.compile(r"embed|feat|hidden|state|box|regress|vector|latent|present|past|pool", re.IGNORECASE)
 _SUMS_TO_ONE = 0.01
-# 8-bit probabilities are 0 below 1/512, so a 0 stands for anything up to that. The floor keeps the divergence finite.
-_ROUNDED_TO_ZERO, _LEAST_PROBABILITY = 1 / 512, 1e-4
 
 
 class Form(Enum):
@@ -46,7 +45,7 @@ class Choice:
             np.moveaxis(side, self.axis, -1).reshape(-1, side.shape[self.axis]) for side in (expected, actual)
         )
         is_rounded = self.form is Form.PROBABILITIES and theirs == 0
-        meant = np.where(is_rounded, np.minimum(ours, _ROUNDED_TO_ZERO), theirs) if np.any(is_rounded) else theirs
+        meant = np.where(is_rounded, np.minimum(ours, ROUNDED_TO_ZERO), theirs) if np.any(is_rounded) else theirs
         with np.errstate(all="ignore"):
             (p, log_p), (_, log_q) = self._distribution(ours), self._distribution(meant)
             terms = np.where(p > 0, p * (log_p - log_q), 0)
@@ -55,7 +54,7 @@ class Choice:
 
     def _distribution(self, rows: Array) -> tuple[Array, Array]:
         if self.form is Form.PROBABILITIES:
-            return rows, np.log(np.maximum(rows, _LEAST_PROBABILITY))
+            return rows, np.log(np.maximum(rows, LEAST_PROBABILITY))
         shifted = rows - rows.max(1, keepdims=True)
         weights = np.exp(shifted)
         total = weights.sum(1, keepdims=True)

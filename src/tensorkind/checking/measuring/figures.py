@@ -1,10 +1,10 @@
 """The numbers that measuring hands to judging. Energies are sums of squares over all values of all samples."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tensorkind.models.constants import Use
-from tensorkind.numerics.measures import decibels
+from tensorkind.numerics.measures import Comparison, decibels
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class Rounding:
     is_exact: bool = False
     is_approximated: bool = False  # it holds a curve or a softmax
     jumps: bool = False  # it holds a comparison, a sort, a branch or the like
+    sorts: bool = False
+    exact_deciders: int = 0  # the sides that decide on the very values that both are given
     inner_precision: float = math.inf  # the significant bits of what is rounded on the way
     rounds_inside: bool = False
     # The RMS rounding of constants and inputs that the two sides could not be given in common.
@@ -81,11 +83,14 @@ class OwnError:
     beyond_tolerance: int = 0
     shape_conflict: bool = False
     is_exercised: bool = False  # whether it read or wrote values that vary, and wrote numbers
+    reads_nan: bool = False
+    writes_nan: bool = False
+    untied: Energy | None = None  # its error once moving the inputs has broken their ties
     shape: tuple[int, ...] = ()
 
     @property
     def snr_db(self) -> float:
-        return decibels(self.signal.total, self.error.total)
+        return -math.inf if self.nonfinite or self.shape_conflict else decibels(self.signal.total, self.error.total)
 
 
 @dataclass(frozen=True)
@@ -110,6 +115,48 @@ class Survival:
     @property
     def db(self) -> float:
         return min(self.whole_db, self.parts_db)
+
+
+@dataclass(frozen=True)
+class Gap:
+    """The quickest measure of how far two outputs lie apart."""
+
+    resolution: float = 0.0  # the step of the coarser one
+    eps: float = 0.0
+    is_exact: bool = False
+    values: int = 0
+    signal: float = 0.0
+    error: float = 0.0
+    peak: float = 0.0  # the largest error
+    unequal: int = 0
+    nonfinite: int = 0
+    shape_conflict: bool = False
+    identical: bool = True
+
+    def with_sample(self, found: Comparison) -> "Gap":
+        return replace(
+            self,
+            values=self.values + found.count,
+            signal=self.signal + found.signal_energy,
+            error=self.error + found.error_energy,
+            peak=max(self.peak, found.max_abs_error),
+            unequal=self.unequal + found.mismatches,
+            nonfinite=self.nonfinite + found.nan_mismatches + found.inf_mismatches,
+            identical=self.identical and not found.mismatches,
+        )
+
+    @property
+    def size(self) -> float:
+        """The RMS of the reference's values."""
+        return math.sqrt(self.signal / max(self.values, 1))
+
+    @property
+    def rms(self) -> float:
+        return math.sqrt(self.error / max(self.values, 1))
+
+    @property
+    def snr_db(self) -> float:
+        return decibels(self.signal, self.error)
 
 
 @dataclass(frozen=True)

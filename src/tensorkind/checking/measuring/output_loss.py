@@ -8,9 +8,10 @@ from string import ascii_letters
 
 import numpy as np
 
+from tensorkind.checking.judging.thresholds import LOST_POINTS, OCCURRING_ENERGY, PHANTOM_SHARE, SCORE_STEP
 from tensorkind.checking.masks import without_masks
 from tensorkind.checking.measuring.choices import Choice, Form
-from tensorkind.checking.measuring.figures import OutputError, Survival
+from tensorkind.checking.measuring.figures import Gap, OutputError, Survival
 from tensorkind.checking.pairing.pairs import Pair
 from tensorkind.checking.settings import Tolerance
 from tensorkind.checking.sketch import Glimpses, Sketch
@@ -23,9 +24,6 @@ from tensorkind.numerics.measures import decibels
 _FEWEST_FOR_VARIATION, _FEWEST_FOR_ROUGH = 8, 3
 # Below a few ulps of float32, at the size of the whole output, a part's variation is only rounding.
 _RESOLUTION = 2.0**-20
-# A class occurs once its probabilities add up to one even chance. The others may be lost, as 8 bits lose most of 1,000.
-_OCCURRING_ENERGY = 0.5**2
-_SCORE_STEP = 1 / 250  # that of 8 bits from 0 to 1
 _WHOLE = (0, 0)
 _VALUES_AT_ONCE = 1 << 18  # each is widened to float64
 
@@ -108,9 +106,14 @@ class OutputLoss:
             candidate_varies=varies[1],
         )
 
+    def gap(self, pair: Pair) -> Gap:
+        sums, grid = self.sums, pair.coarser
+        counts = sums.numbers, sums.signal, sums.error, self.max_abs_error, sums.mismatches, sums.nonfinite
+        return Gap(grid.step, grid.eps, pair.is_counted, *counts, bool(self.shape_conflict), self.identical)
+
     def _survival(self, watched: Watched) -> Survival:
         sums, rows, choice = self.sums, self.sums.rows, watched.choice
-        is_scores = watched.holds_scores and 0 < watched.pair.coarser.step <= _SCORE_STEP
+        is_scores = watched.holds_scores and 0 < watched.pair.coarser.step <= SCORE_STEP
         whole_db = parts_db = rough_db = level_db = math.inf
         if self.parts and sums.error:
             count, total, energy, error = self.parts[_WHOLE][:, 0]
@@ -119,9 +122,12 @@ class OutputLoss:
             floor = _RESOLUTION**2 * energy / max(count, 1)
             for counts, totals, energies, errors in (each for key, each in self.parts.items() if key != _WHOLE):
                 variations = np.maximum(energies - totals * totals / np.maximum(counts, 1), 0)
-                occurs, floors = energies >= _OCCURRING_ENERGY, floor * counts
+                occurs, floors = np.maximum(energies, errors) >= OCCURRING_ENERGY, floor * counts
                 sized = occurs | (not is_scores)
                 level_db = min(level_db, _mean_db(errors[sized], energies[sized], floors[sized]))
+                if watched.holds_scores:  # a mean over the parts would dilute a class that only the candidate has
+                    fires = errors >= OCCURRING_ENERGY * np.maximum(LOST_POINTS * counts, 1)
+                    level_db = -math.inf if (fires & (energies < PHANTOM_SHARE * errors)).any() else level_db
                 varied = occurs if choice and choice.form is Form.PROBABILITIES else sized
                 db = _mean_db(errors[varied], variations[varied], floors[varied])
                 parts_db = min(parts_db, db) if counts.max() >= _FEWEST_FOR_VARIATION else parts_db

@@ -70,6 +70,8 @@ class Meter:
             for read in group.reads:
                 known = self._inner_precision.get(read.names, math.inf)
                 self._inner_precision[read.names] = min(known, rounding.inner_precision)
+        sorting = (group for group, rounding in zip(groups, roundings, strict=True) if rounding.sorts)
+        self._sorted = {read.names for group in sorting for read in group.reads}
         self._errors = [OwnError() for _ in groups]
         self._spreads: dict[Names, Stats] = {}
         self._written = [Stats() for _ in groups]
@@ -114,6 +116,7 @@ class Meter:
             ends += [end for read in group.reads for end in read.limits if math.isfinite(end)]
             own.read_peak = max(map(abs, ends), default=0)
             own.variation = variation_of(written)
+            own.reads_nan, own.writes_nan = any(each.nans for each in reads), bool(written.nans)
         return self._errors
 
     def _run(self, runs: Mapping[int, Run], feeds: Results, otherwise: Results) -> Results:
@@ -195,6 +198,9 @@ class Meter:
                 np.subtract(*_on_grid(pair, each), dtype=np.result_type(each[0], "f4")) for each in (first, second)
             )
             change = _compare(*errors)
+        if self._roundings[place].sorts:
+            own.untied = own.untied or Energy()
+            _add(own.untied, _compare(*second))
         own.noise.add(change.error_energy / 2, change.max_abs_error)  # two independent errors make up that change
 
     def _nudged(self, feeds: Results, spreads: Mapping[Names, Stats]) -> tuple[Results, dict[Names, float]]:
@@ -203,7 +209,7 @@ class Meter:
         side = cuts.follower if cuts.is_lead_fixed else REFERENCE
         for read in self._reads:
             end, spread = read.ends[side], spreads[read.names]
-            if read.coarser.is_exact or not energy_of(spread):
+            if read.coarser.is_exact or not (energy_of(spread) or (read.names in self._sorted and spread.finite)):
                 continue
             real, bits = end.encoding.real(feeds[side][end.name]), self._inner_precision[read.names]
             eps = max(*(each.grid.eps for each in read.ends), 2.0 ** (1 - bits) if bits > 8 else 0)
@@ -215,12 +221,17 @@ class Meter:
                 reach *= -1 if step else -share
                 moved = np.add(reach, real, out=reach)
                 moved = np.where(np.isinf(real), real, moved) if spread.infinities else moved
+            if read.names in self._sorted and not step:  # zeros tie too
+                lifted = _draw(real.shape, end.name) * share * (math.sqrt(energy_of(spread) / spread.finite) or 1)
+                moved = np.where(real == 0, lifted.astype(real.dtype), moved)
             stored = end.encoding.store(moved)
             if not cuts.is_lead_fixed:
                 stored = read.shared(stored)
                 nudged[1][read.candidate.name] = read.to_candidate(stored)
             nudged[side][end.name] = stored
-            sizes[read.names] = math.sqrt(_compare(end.encoding.real(stored), real).error_energy / energy_of(spread))
+            sizes[read.names] = math.sqrt(
+                _compare(end.encoding.real(stored), real).error_energy / (energy_of(spread) or math.inf)
+            )
         return nudged, sizes
 
 

@@ -20,7 +20,7 @@ def with_bodies(graph: Graph, operators: Iterable[Operator]) -> Iterator[tuple[G
 def precision_of(graph: Graph, operator: Operator) -> float:
     """The significant bits of the coarsest values that it reads or writes, without its bodies."""
     bits = [8 if operator.quantizes_at_run_time else math.inf, operator.weight_bits or math.inf]
-    bits += [Encoding(operator.casts_to).precision] if operator.casts_to else []
+    bits += [Encoding(element).precision for element in (operator.casts_to, operator.computes_in) if element]
     for name in (*operator.inputs, *operator.outputs):
         if (spec := graph.specs.get(name)) and name not in operator.parameters:
             is_weight = name in graph.constants and operator.role in (*PRODUCTS, Role.CONVERT) and spec.size != 1

@@ -47,6 +47,7 @@ def rounding_of(
         inside = list(with_bodies(structure.graph, span.operators))
         bits += [precision_of(g, op) for g, op in inside if g is not structure.graph]
         bits += [8 for _, operator in inside if operator.quantizes_at_run_time]
+        bits += [Encoding(operator.computes_in).precision for operator in span.operators if operator.computes_in]
         # Only sums, and results that are computed with further, are rounded on the way.
         sums = any(op.role not in (*POINTWISE, Role.DISCRETE, Role.SELECT, Role.LOOKUP) for op in span.working)
         is_compound |= (

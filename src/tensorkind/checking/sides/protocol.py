@@ -47,9 +47,6 @@ class Recorded(Protocol):
 
     def value(self, name: str, index: int, total: int) -> Array: ...
 
-    def tensors(self, sample: Sample) -> Values:
-        """The inner ones, and the outputs as they were in the run that showed those."""
-
 
 class Side(Protocol):
     position: int  # REFERENCE or CANDIDATE
@@ -57,6 +54,8 @@ class Side(Protocol):
     kernels: str
     why_closed: str | None  # why it cannot expose inner tensors; None if it can
     cut: Cutter | None
+    # For a side that cannot be cut: the inner tensors that it shows, and the outputs as they were in that run.
+    expose: Callable[[Sample], Values] | None
     recorded: Recorded | None
 
     @property

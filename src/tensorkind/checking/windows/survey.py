@@ -34,8 +34,8 @@ class Survey:
     def whole(self, side: int, requests: Sequence[Collection[str]], count: int) -> Iterator[list[Values]]:
         """For each request, those tensors in each of the first samples."""
         samples, kept = self.samples[:count], [sample[side] for sample in self.seen[:count]]
-        if recorded := self.sides[side].recorded:
-            everything = [sample.feeds[side] | recorded.tensors(sample) for sample in samples]
+        if expose := self.sides[side].expose:
+            everything = [sample.feeds[side] | expose(sample) for sample in samples]
             return (everything for _ in requests)
         if len(kept) == len(samples) and not any(isinstance(kept[0][n], Sketch) for n in chain(*requests)):
             everything = [{n: v for n, v in values.items() if not isinstance(v, Sketch)} for values in kept]
@@ -57,9 +57,9 @@ class Survey:
 
     def _first_pass(self, position: int, samples: Sequence[Sample], progress: Progress) -> Sequence[Glimpse]:
         side: Side = self.sides[position]
-        if side.recorded:
-            volume = _volume(side.recorded.tensors(samples[0]))
-            return [s.feeds[position] | side.recorded.tensors(s) for s in samples[: _samples_to_pair(volume)]]
+        if side.expose:
+            volume = _volume(side.expose(samples[0]))
+            return [s.feeds[position] | side.expose(s) for s in samples[: _samples_to_pair(volume)]]
         route, graph = self.routes[position], side.graph
         volume, done = _volume(samples[0].feeds[position]), 0
         walk = Walk(side, route, samples[: _samples_to_pair(volume)], route.places)

@@ -107,6 +107,9 @@ class TfliteGraph(Graph):
             tree.buffers.append(schema.BufferT(data=stored.reshape(-1).view(np.uint8)))
         return replace(self, model=replace(self.model, tree=tree))
 
+    def numbered(self) -> Sequence[str]:
+        return self.model.names(self.subgraph)
+
     def is_observable(self, name: str) -> bool:
         return name in self.specs
 

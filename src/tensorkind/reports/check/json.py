@@ -25,6 +25,8 @@ def check_document(result: Result) -> dict[str, object]:
         "noisiest": [layer.candidate for layer in result.noisiest],
         "layers": list(map(_layer, result.layers)),
         "ranges": list(map(asdict, result.ranges)),
+        "tried": result.tried,
+        "discoveries": list(map(asdict, result.discoveries)),
         "notes": result.notes,
     }
 

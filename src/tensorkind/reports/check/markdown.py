@@ -71,6 +71,7 @@ def check_markdown(result: Result) -> str:
         f"**{result.verdict.capitalize()}**: {_text(words.headline(result))}.",
         "",
         *(f"- {role}: {_text(side.model)} on {_text(side.kernels)}; {words.coverage(side)}" for role, side in sides),
+        *(line for found in words.discoveries(result) for line in ("", _text(found))),
         *(
             _layers("Faults", result.faults, label)
             or _layers("Operators that add the most noise", result.noisiest[:_MOST_NOISY], label)

@@ -30,6 +30,11 @@ def check_report(result: Result) -> list[RenderableType]:
     return [
         verdict,
         sides,
+        *(
+            _section("Found by the search", *map(Text, map(printable, found)))
+            if (found := words.discoveries(result))
+            else ()
+        ),
         *_operators(result),
         *_outputs(result),
         *_inputs(result.inputs, f"Fed {counted(result.samples, 'sample')}, seed {result.seed}"),
@@ -79,6 +84,7 @@ def _outputs(result: Result) -> list[RenderableType]:
         figures = f"{words.decibels(output.snr_db)}, max error {words.number(output.max_abs_error)}"
         figures += f" (tolerance: {output.tolerance})"
         figures = "missing" if output.candidate is None else "identical" if output.identical else figures
+        figures = f"failed (tolerance: {output.tolerance})" if figures.startswith("-,") else figures
         lines.append(
             Text.assemble(
                 mark,
@@ -91,7 +97,7 @@ def _outputs(result: Result) -> list[RenderableType]:
         causes = [
             cause.text
             for cause in output.causes[:1]
-            if not result.faults or cause.kind in ("missing", "shape", "fused", "blank", "unjudged")
+            if not result.faults or cause.kind in ("missing", "shape", "fused", "blank", "unjudged", "refused")
         ]
         remarks = [*causes, *words.output_remarks(output)]
         lines += [_indented(Text(printable("; ".join(remarks)), "dim"))] if remarks else []
@@ -104,8 +110,7 @@ def _layer_table(layers: Sequence[Layer], label: Labels) -> Table:
     for layer in layers:
         mark, style = _MARKS.get(layer.status, ("", ""))
         clipped = f" ({layer.clipped_share:.1%} clipped)" if layer.clipped_share >= 0.001 else ""
-        explained = f"≥ {words.decibels(layer.explained_snr_db)}" if layer.status is not Status.EXACT else ""
-        figures = words.decibels(layer.snr_db), explained, words.number(layer.max_abs_error)
+        figures = words.own_error(layer)
         rows.add_row(
             mark,
             shorten(layer.op, 24),

@@ -1,6 +1,7 @@
 """The sentences and figures that every form of a check's report shares."""
 
 import math
+import shlex
 from collections.abc import Sequence
 
 from tensorkind.checking.judging.status import Status, Verdict
@@ -34,7 +35,24 @@ def place(layer: Layer, label: Labels) -> str:
     return f"{shorten(layer.op)} at {label(layer.inner or layer.candidate)}{within}"
 
 
+def own_error(layer: Layer) -> tuple[str, str, str]:
+    """Its SNR, the SNR that rounding explains, and its largest error. Another shape, or NaN, is at no distance."""
+    if not layer.snr_db > -math.inf and not layer.max_abs_error > 0:
+        return "-", "", "-"
+    explained = f"≥ {decibels(layer.explained_snr_db)}" if layer.status is not Status.EXACT else ""
+    return decibels(layer.snr_db), explained, number(layer.max_abs_error)
+
+
 def headline(result: Result) -> str:
+    found = [each for each in result.discoveries if each.verdict is result.verdict]
+    if found and result.verdict is Verdict.DIFFER:
+        return f"{_finding(result) if found[0].kind != 'state' else 'the state is wrong'}, with {found[0].inputs}"
+    if found and not any(layer.snr_db < layer.explained_snr_db for layer in result.faults):
+        return f"the models part only with {' and with '.join(each.inputs for each in found)}"
+    return _finding(result)
+
+
+def _finding(result: Result) -> str:
     label, faults = Labels.of(result, 48), result.faults
     failed = [output for output in result.outputs if output.verdict is result.verdict]
     some = f"{len(failed)} of {counted(len(result.outputs), 'output')}"
@@ -51,9 +69,12 @@ def headline(result: Result) -> str:
     if faults and faults[0].status is Status.FAULT:
         first = place(faults[0], label)
         return f"{first} is at fault" if len(faults) == 1 else f"{len(faults)} operators are at fault, first {first}"
+    if any(cause.kind == "refused" for output in failed for cause in output.causes):
+        return "the candidate does not run"
+    failed = failed or [output for output in result.outputs if not output.ok]
     if lost := [label(output.reference) for output in failed if output.candidate is None]:
         return f"the candidate lacks {', '.join(lost[:3])}{' and more' * (len(lost) > 3)}"
-    return f"{some} beyond tolerance"
+    return f"{len(failed)} of {counted(len(result.outputs), 'output')} beyond tolerance"
 
 
 def _outputs_hold(result: Result) -> str:
@@ -136,9 +157,24 @@ def _listed(types: Sequence[str]) -> str:
     return " + ".join(types) if len(types) <= 6 else f"{' + '.join(types[:5])} + {len(types) - 5} more"
 
 
+def discoveries(result: Result) -> list[str]:
+    """A sentence for each, and one for the flags that repeat it."""
+    said = []
+    for each in result.discoveries:
+        is_shown = each.verdict is Verdict.DIFFER and each.kind != "state"  # by the rest of the report
+        first = (
+            f"The usual inputs hide it; it shows with {each.inputs}."
+            if is_shown
+            else f"With {each.inputs}, {each.text}."
+        )
+        said.append(first + (f" Repeat it with: {shlex.join(each.flags)}" if each.flags else ""))
+    return said
+
+
 def notes(result: Result) -> list[str]:
     sides = (("reference", result.reference), ("candidate", result.candidate))
     moved = [f"the {role}'s by {side.observer_effect:.2g}" for role, side in sides if side.observer_effect]
     observed = [f"Outputs were judged untouched; exposing inner tensors moved {' and '.join(moved)}."] if moved else []
     full = [f"{place(layer, Labels.of(result, 48))}: {cause.text}." for layer, cause in overflowing(result)[:1]]
-    return [*result.notes, *full, *observed]
+    tried = [f"Also tried: {', '.join(result.tried)}."] if result.tried else []
+    return [*tried, *result.notes, *full, *observed]
