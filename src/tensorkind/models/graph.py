@@ -233,6 +233,14 @@ class Graph(ABC):
         """Whether both come from one format, and so share their layouts and operator types."""
         return type(self) is type(other)
 
+    def lays_out_like(self, other: "Graph") -> bool:
+        """Whether the other's inputs and outputs of the same shapes must have their axes in the same order."""
+        return self.is_written_like(other)
+
+    def holds_for(self, fed: Mapping[str, NDArray[Any]]) -> bool:
+        """Whether these are the operators that run on such inputs. A traced graph shows one way through the code."""
+        return True
+
     @property
     def label(self) -> str:
         return self.source.label
