@@ -26,7 +26,7 @@ def command(
     cluster: file_options.ClusterOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Compare two tensor files. Exits with 0 if they agree, 1 if they differ, and 2 on trouble."""
+    """Compare two tensor files. Exits with 0 if they agree, 1 if they differ, and 2 if that cannot be told."""
     from tensorkind.files.diff.file_diff import diff
     from tensorkind.reports.files.diff import diff_document, diff_lines
 
@@ -47,4 +47,4 @@ def command(
         show_json(diff_document(result))
     else:
         write("\n".join(diff_lines(result, everything=everything)) + "\n")
-    raise typer.Exit(0 if result.ok else 1)
+    raise typer.Exit(0 if result.ok else 2 if result.doubt else 1)

@@ -46,6 +46,11 @@ def checked_shape(dims: object, name: str) -> tuple[int, ...]:
     return tuple(dims)
 
 
+def refuse_lfs_pointer(data: bytes) -> None:
+    if data[:23] == b"version https://git-lfs":
+        raise InputError("it is a Git LFS pointer, not the tensors; run `git lfs pull`")
+
+
 def check_header_size(size: int, what: str = "its header") -> None:
     if size > MAX_HEADER_BYTES:
         raise InputError(f"{what} takes {size:,} bytes; the limit is {MAX_HEADER_BYTES:,}")

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path, PureWindowsPath
 
 from tensorkind.errors import FileError, suggest
 
 HUB_SCHEME = "hf://"
+_CHECKPOINTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 _REPOSITORIES = ("models--", "datasets--", "spaces--", "kernels--")
 
 
@@ -26,9 +33,25 @@ def locate(path: str | os.PathLike[str]) -> Path:
     return local
 
 
+def locate_tensors(path: str | os.PathLike[str]) -> Path:
+    """As `locate`, and hf://OWNER/REPO alone names that repository's checkpoint."""
+    repository = re.fullmatch(r"hf:/+((?!datasets/|spaces/)[^/]+/[^/]+)/?", os.fspath(path))
+    if not repository:
+        return locate(path)
+    errors = []
+    for name in _CHECKPOINTS:
+        try:
+            return _download(f"{HUB_SCHEME}{repository[1]}/{name}")
+        except FileError as error:
+            errors.append(error)
+    raise FileError(f"{path} names no file, and none of {', '.join(_CHECKPOINTS)} was found there. {errors[0]}")
+
+
 def inside(folder: str | os.PathLike[str], relative: str, *, owner: str | os.PathLike[str]) -> Path:
     """The file that `owner` refers to as `relative`, which must exist and may not lie outside `folder`."""
     folder = Path(folder)
+    if not _hub_snapshot(folder) and _hub_snapshot(folder.resolve()):  # a link to one
+        folder = folder.resolve()
     written = PureWindowsPath(relative)  # reads both kinds of separator, and drive letters
     refusal = FileError(f"{owner} refers to {relative!r}, which is outside its folder; only files inside are read.")
     if written.anchor or ".." in written.parts or not written.parts or "\0" in relative:

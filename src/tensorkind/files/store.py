@@ -22,7 +22,7 @@ from tensorkind.files import notes
 from tensorkind.files.buffers import MAP_FROM
 from tensorkind.files.formats import table as formats
 from tensorkind.files.limits import blaming, checked_shape, subject
-from tensorkind.files.locate import locate
+from tensorkind.files.locate import locate_tensors
 from tensorkind.files.outputs import check_tensor_output
 from tensorkind.files.tensors import Contents, Hint, Tensor, Value
 from tensorkind.files.text.options import TextOptions
@@ -77,13 +77,15 @@ class TensorFile(Mapping[str, Value]):
         if name not in self.tensors:
             raise MissingTensorError(f"{self.path} has no tensor {name!r}.{suggest(str(name), self.tensors)}")
         self.require_unchanged()
+        tensor = self.tensors[name]
         try:
-            value = self.tensors[name].value()
+            value = tensor.value()
         except Exception:
             with blaming(self.path):  # entered only now, as it costs more than mapping a small tensor
                 raise
         if not self._mmap:
-            value = value.copy("K") if isinstance(value, np.ndarray) else deepcopy(value)
+            if not tensor.blocks:  # which were decoded into a new array
+                value = value.copy("K") if isinstance(value, np.ndarray) else deepcopy(value)
             self.require_unchanged()
         return value
 
@@ -148,7 +150,7 @@ def peek(path: str | os.PathLike[str]) -> TensorFile:
 
 def read(path: str | os.PathLike[str], hint: Hint, *, mmap: bool = True) -> TensorFile:
     with blaming(path):
-        located = locate(path)
+        located = locate_tensors(path)
         file_format = formats.for_reading(located)
         if file_format is not formats.TEXT and hint.text != TextOptions():
             raise InputError("it is not a text file, so the options for text do not apply")

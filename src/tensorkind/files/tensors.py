@@ -17,7 +17,7 @@ from tensorkind.errors import InputError
 from tensorkind.files.buffers import Buffer
 from tensorkind.files.limits import MAX_RANK, checked_shape, subject
 from tensorkind.files.text.options import TextOptions
-from tensorkind.files.values import ArrayValues, Elementwise, PackedValues, Reinterpreted, Values
+from tensorkind.files.values import ArrayValues, PackedValues, Reinterpreted, Values
 from tensorkind.numerics.arrays import Array, as_array
 from tensorkind.numerics.quantized import BLOCK_SCHEMES, Quantized
 
@@ -79,6 +79,15 @@ class Scaling:
                 )
 
 
+@dataclass(frozen=True)
+class Blocks:
+    """How a file holds a tensor that opens as float32: in blocks of bytes, each with its own scales."""
+
+    format: str  # ggml's name for it
+    length: int  # the values in a block
+    stored: Tensor  # a row of uint8 for each block
+
+
 # Never changed in place, but not frozen: that would triple the cost of making one, and a file may hold a million.
 @dataclass(slots=True)
 class Tensor:
@@ -91,6 +100,7 @@ class Tensor:
     description: str = ""
     scaling: Scaling | None = None
     opaque: bool = False  # the file gives the size of an element but no type; dtype is an unsigned integer
+    blocks: Blocks | None = None
 
     @classmethod
     def of(cls, name: str, value: Any) -> Tensor:
@@ -120,9 +130,13 @@ class Tensor:
         return self.dtype.nbytes(math.prod(self.shape)) if self.dtype.bits else 0
 
     @property
+    def stored_bytes(self) -> int:
+        return (self.blocks.stored if self.blocks else self).nbytes
+
+    @property
     def type_name(self) -> str:
         if self.scaling is None:
-            return self.dtype.name
+            return self.blocks.format if self.blocks else self.dtype.name
         return self.scaling.scheme or f"quantised {self.dtype}"
 
     @property
@@ -136,10 +150,6 @@ class Tensor:
         if self.scaling is None:
             return array
         return Quantized(array, self.scaling.quantization(), self.scaling.scheme, self.scaling.global_scale)
-
-    def head(self, count: int) -> Tensor:
-        """The first elements, in one row."""
-        return replace(self, shape=(count,), open=lambda: Elementwise(self.dtype, self.open(), np.asarray, (count,)))
 
     def reinterpreted(self, dtype: DType, shape: tuple[int, ...]) -> Tensor:
         return replace(

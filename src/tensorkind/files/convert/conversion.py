@@ -213,6 +213,8 @@ def _convert_file(
 
 
 def _changed(tensor: Tensor, plan: _Plan, tally: ErrorTally) -> Tensor:
+    if tensor.blocks:
+        tensor = replace(tensor, blocks=None)
     if tensor.name in plan.to_transpose:
         tensor = transposed(tensor, plan.axes)
     return retyped(tensor, plan.retyping, tally) if plan.retyping and tensor.name in plan.to_retype else tensor

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,11 @@ from typing import Any
 from tensorkind.dtypes import DTypeLike
 from tensorkind.errors import FileError, InputError
 from tensorkind.files.atomic import PathLike
-from tensorkind.files.diff.pairs import Pair, TensorDiff, Tolerance, Verdict, compare_pairs, explained
+from tensorkind.files.diff.matching import Matching, by_name
+from tensorkind.files.diff.pairs import Pair, TensorDiff, Tolerance, Verdict, compare_pairs
 from tensorkind.files.formats import table as formats
+from tensorkind.files.limits import blaming
+from tensorkind.files.locate import locate
 from tensorkind.files.selection import select
 from tensorkind.files.store import TensorFile, load
 from tensorkind.files.tensors import Tensor
@@ -36,9 +39,13 @@ class FileDiff:
     only_in_b: tuple[str, ...]
     changed_metadata: tuple[str, ...]
     weights_only: bool = False  # a file is a model, whose operators were not looked at
+    notes: tuple[str, ...] = ()
+    doubt: str | None = None  # why the verdict is inconclusive
 
     @property
     def verdict(self) -> Verdict:
+        if self.doubt:
+            return "inconclusive"
         verdicts = {tensor.verdict for tensor in self.tensors}
         if self.only_in_a or self.only_in_b or "differ" in verdicts:
             return "differ"
@@ -46,7 +53,7 @@ class FileDiff:
 
     @property
     def ok(self) -> bool:
-        return self.verdict != "differ"
+        return self.verdict in ("identical", "agree")
 
     def __bool__(self) -> bool:
         return self.ok
@@ -70,20 +77,14 @@ def diff(
     """Pairs tensors by name and compares each of `b` with that of `a`. Tolerances are those of `compare`.
 
     A raw or text file takes its type and shape from `dtype` and `shape`, or else from the other file. `text` is
-    as for `load`.
+    as for `load`. Against a GGUF file, a checkpoint's tensors are renamed and changed as llama.cpp's converter does it.
     """
     tolerance = Tolerance(rtol, atol, ulps)
     if not all(limit is None or limit >= 0 for limit in tolerance):
         raise InputError("A tolerance is negative or NaN; expected zero or more.")
     first, second = _load_both((a, b), dtype, shape, text, lambda names: select({*names, ""}, include, exclude))
-    chosen = select({*first, *second}, include, exclude) | {""}
-    names_a, names_b = ([name for name in file if name in chosen] for file in (first, second))
-    if len(names_a) == len(names_b) == 1 and (first.format.single or second.format.single or "" in names_a + names_b):
-        pairs, names_a, names_b = [Pair(first.tensors[names_a[0]], second.tensors[names_b[0]])], [], []
-        if first.untyped or second.untyped:
-            pairs = [pairs[0].as_stored()]
-    else:
-        pairs = [Pair(first.tensors[name], second.tensors[name]) for name in names_a if name in second]
+    matching = _matching(first, second, include, exclude)
+    pairs, names_a, names_b = matching.pairs, matching.only_in_a, matching.only_in_b
     if not pairs:
         remedy = " diff compares weights by name; `tensorkind check` compares what two models compute."
         found = f"{a} has {_listed(names_a)}, and {b} has {_listed(names_b)}."
@@ -91,23 +92,39 @@ def diff(
 
     if cluster is None:
         results = compare_pairs(pairs, tolerance, progress)
+    elif matching.converted:
+        raise InputError("--cluster shares out shards by their tensors' names, which a GGUF file does not keep.")
     else:
         results = _compare_shards(first, second, [pair.name for pair in pairs], tolerance, cluster, progress)
     differing = [at for at, result in enumerate(results) if result.verdict == "differ"]
     differing.sort(key=lambda at: results[at].severity, reverse=True)
     nearly = [at for at, result in enumerate(results) if result.verdict == "agree" and result.a_type == result.b_type]
     for at in differing[:MAX_EXPLAINED] + nearly[:_MAX_EXPLAINED_AGREEING]:
-        results[at] = explained(pairs[at], results[at])
-    keys = dict.fromkeys([*first.metadata, *second.metadata])
+        results[at] = matching.explain(pairs[at], results[at])
+    if matching.converted:
+        results = [replace(result, b_name=pair.b.name) for pair, result in zip(pairs, results, strict=True)]
+    keys = {} if matching.converted else dict.fromkeys([*first.metadata, *second.metadata])
     return FileDiff(
         os.fspath(a),
         os.fspath(b),
         tuple(results),
-        tuple(name for name in names_a if name not in second),
-        tuple(name for name in names_b if name not in first),
+        tuple(names_a),
+        tuple(names_b),
         tuple(key for key in keys if first.metadata.get(key) != second.metadata.get(key)),
         first.format.model or second.format.model,
+        matching.notes,
+        matching.doubt,
     )
+
+
+def _matching(first: TensorFile, second: TensorFile, include: Sequence[str], exclude: Sequence[str]) -> Matching:
+    if (flipped := first.format is formats.GGUF) != (second.format is formats.GGUF):
+        from tensorkind.files.diff.gguf_matching import match
+
+        checkpoint, gguf = (second, first) if flipped else (first, second)
+        if found := match(checkpoint, gguf, include, exclude, flipped=flipped):
+            return found
+    return by_name(first, second, include, exclude)
 
 
 def _load_both(
@@ -119,10 +136,11 @@ def _load_both(
 ) -> tuple[TensorFile, TensorFile]:
     """The file that says more about itself is read first, so that it can describe the other."""
     flat = (formats.TEXT, formats.RAW)
-    has_text = formats.TEXT in map(formats.by_suffix, paths)
+    kinds = {path: _format_of(path) for path in paths}
+    has_text = formats.TEXT in kinds.values()
 
     def load_described(path: PathLike, other: TensorFile | None) -> TensorFile:
-        kind = formats.by_suffix(path)
+        kind = kinds[path]
         # Where neither file is text, `load` refuses the options.
         read = partial(load, path, mmap=True, **(text if kind is formats.TEXT or not has_text else {}))
         file = None if kind in flat else read()
@@ -137,16 +155,20 @@ def _load_both(
             return read(dtype=models[0].dtype, shape=models[0].shape)
         return _load_text_like(read, models[0], with_type=not other.untyped)
 
-    ranks = [
-        (None, formats.TEXT, formats.RAW).index(kind if kind in flat else None)
-        for kind in map(formats.by_suffix, paths)
-    ]
+    ranks = [(None, formats.TEXT, formats.RAW).index(kind if kind in flat else None) for kind in map(kinds.get, paths)]
     order = -1 if ranks[0] > ranks[1] else 1
     leader = load_described(paths[::order][0], None)
     follower = load_described(paths[::order][1], leader)
     if leader.untyped and not follower.untyped:
         leader = load_described(paths[::order][0], follower)
     return (leader, follower) if order > 0 else (follower, leader)
+
+
+def _format_of(path: PathLike) -> formats.Format | None:
+    """A checkpoint may be named as a raw file is."""
+    found = formats.by_suffix(path)
+    with blaming(path):
+        return formats.for_reading(locate(path)) if found is formats.RAW else found
 
 
 def _load_text_like(read: Callable[..., TensorFile], model: Tensor, *, with_type: bool) -> TensorFile:

@@ -11,11 +11,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tensorkind.dtypes import DType, Kind
+from tensorkind.files.diff.block_pairs import compare_rounded, is_rounded
 from tensorkind.files.narrow_floats import native_piece
 from tensorkind.files.quantized import RealValues, dequantized
 from tensorkind.files.streaming import map_pieces
 from tensorkind.files.tensors import Tensor
 from tensorkind.files.values import SPAN, Values
+from tensorkind.files.views import part
 from tensorkind.jobs import Progress
 from tensorkind.numerics.arrays import Array, index_of
 from tensorkind.numerics.compare import (
@@ -28,7 +30,7 @@ from tensorkind.numerics.compare import (
 )
 from tensorkind.numerics.explain import Cause, explain
 
-Verdict = Literal["identical", "agree", "differ"]
+Verdict = Literal["identical", "agree", "differ", "inconclusive"]
 
 
 class Tolerance(NamedTuple):
@@ -52,6 +54,7 @@ class TensorDiff:
     max_abs_error: float | None = None  # over the finite pairs, as is the SNR
     snr_db: float | None = None
     causes: tuple[Cause, ...] = ()
+    b_name: str | None = None  # where a converter has renamed it
 
     @property
     def severity(self) -> float:
@@ -63,6 +66,7 @@ class TensorDiff:
 class Pair:
     a: Tensor
     b: Tensor
+    limits: Tolerance | None = None  # in place of the default for the two types
 
     @property
     def name(self) -> str:
@@ -91,7 +95,7 @@ def compare_pairs(pairs: Sequence[Pair], tolerance: Tolerance, progress: Progres
             progress(min(done, total), total)
 
     # Equal bytes need no arithmetic, and no kernel has to be loaded for them.
-    alike = {at: pair for at, pair in comparable.items() if _stored_alike(pair)}
+    alike = {at: _as_bytes(pair) for at, pair in comparable.items() if _stored_alike(pair)}
     unequal: set[int] = set()
 
     def same_bytes(subject: tuple[int, Values, Values], start: int, stop: int) -> int:
@@ -101,15 +105,18 @@ def compare_pairs(pairs: Sequence[Pair], tolerance: Tolerance, progress: Progres
         unequal.add(at)
         return 0
 
-    for count in map_pieces(same_bytes, (((at, p.a.open(), p.b.open()), p.a.size) for at, p in alike.items())):
+    for count in map_pieces(same_bytes, (((at, a.open(), b.open()), a.size) for at, (a, b) in alike.items())):
         advance(count)
+
+    rest = {at: pair for at, pair in comparable.items() if at in unequal or at not in alike}
+    rounded = {at: (p.a, p.b) for at, p in rest.items() if tolerance == Tolerance() and is_rounded(p.a, p.b)}
 
     def measure(subject: tuple[int, Values, Values], start: int, stop: int) -> tuple[int, int, Comparison]:
         at, a, b = subject
         return at, stop - start, _compare_piece(pairs[at], a, b, start, stop, tolerance)
 
-    rest = ((at, pair) for at, pair in comparable.items() if at in unequal or at not in alike)
-    opened = (((at, dequantized(p.a).open(), dequantized(p.b).open()), p.a.size) for at, p in rest)
+    others = ((at, pair) for at, pair in rest.items() if at not in rounded)
+    opened = (((at, dequantized(p.a).open(), dequantized(p.b).open()), p.a.size) for at, p in others)
     measured: dict[int, Comparison] = {}
     for at, count, piece in map_pieces(measure, opened):
         measured[at] = measured[at].merge(piece) if at in measured else piece
@@ -120,11 +127,13 @@ def compare_pairs(pairs: Sequence[Pair], tolerance: Tolerance, progress: Progres
         types = [dequantized(side).dtype for side in (pairs[at].a, pairs[at].b)]
         if whole.ok and has_lost_signal(whole, underflow_error(*types)):
             (results[at],) = compare_pairs([pairs[at]], Tolerance(rtol=default_tolerance(*types)[0]), None)
+    for at, whole, causes in compare_rounded(rounded, advance):
+        results[at] = replace(_judged(pairs[at], True, whole), causes=causes)
     return results
 
 
 def explained(pair: Pair, result: TensorDiff) -> TensorDiff:
-    if not pair.kinds_match or pair.a.size != pair.b.size or pair.a.dtype.kind is Kind.STRING:
+    if result.causes or not pair.kinds_match or pair.a.size != pair.b.size or pair.a.dtype.kind is Kind.STRING:
         return result
     if pair.a.shape != pair.b.shape and all(_begin_alike(pair, n) for n in (min(pair.a.size, SPAN), pair.a.size)):
         return replace(result, causes=(Cause("reshaped", "the same values in the same order, in another shape"),))
@@ -140,8 +149,13 @@ def explained(pair: Pair, result: TensorDiff) -> TensorDiff:
 
 
 def _begin_alike(pair: Pair, count: int) -> bool:
-    heads = Pair(dequantized(pair.a).head(count), dequantized(pair.b).head(count))
-    return compare_pairs([heads], Tolerance(), None)[0].verdict != "differ"
+    a, b = (part(dequantized(side), 0, (count,)) for side in (pair.a, pair.b))
+    return compare_pairs([Pair(a, b, pair.limits)], Tolerance(), None)[0].verdict != "differ"
+
+
+def _as_bytes(pair: Pair) -> tuple[Tensor, Tensor]:
+    a, b = (side.blocks.stored if side.blocks else side for side in (pair.a, pair.b))
+    return a, b
 
 
 def _stored_alike(pair: Pair) -> bool:
@@ -166,7 +180,7 @@ def _compare_piece(pair: Pair, a: Values, b: Values, start: int, stop: int, tole
         tolerance = Tolerance(atol=0)
     if tolerance.ulps is None:
         expected, actual = native_piece(a, start, stop), native_piece(b, start, stop)
-        limits = _strictest_default(a.dtype, b.dtype) if tolerance == Tolerance() else tolerance
+        limits = pair.limits or _strictest_default(a.dtype, b.dtype) if tolerance == Tolerance() else tolerance
         result = compare(actual, expected, **limits._asdict())
         if result.ok or limits is tolerance:
             return result

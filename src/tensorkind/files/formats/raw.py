@@ -9,20 +9,13 @@ from tensorkind.dtypes import SCALARS, Kind
 from tensorkind.errors import InputError
 from tensorkind.files.atomic import atomic_file
 from tensorkind.files.buffers import Buffer
-from tensorkind.files.formats.table import pickle_refusal
 from tensorkind.files.limits import check_bytes, fit_shape, subject
 from tensorkind.files.streaming import write_packed
 from tensorkind.files.tensors import Contents, Hint, Tensor
 
-# How the two generations of torch.save files, which are often named .bin, begin.
-_TORCH_LEGACY = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
-
 
 def read(path: Path, hint: Hint) -> Contents:
     buffer = Buffer.of_path(path)
-    head = buffer.data[:512]
-    if head.startswith(_TORCH_LEGACY) or (head.startswith(b"PK\3\4") and b"data.pkl" in head):
-        raise pickle_refusal(path)
     dtype = hint.dtype or SCALARS["uint8"]
     if dtype.kind is Kind.STRING:
         raise InputError("a raw file cannot hold strings")

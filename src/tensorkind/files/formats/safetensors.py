@@ -15,7 +15,7 @@ from tensorkind.errors import InputError
 from tensorkind.files import notes
 from tensorkind.files.atomic import atomic_file
 from tensorkind.files.buffers import Buffer
-from tensorkind.files.limits import check_bytes, check_header_size, checked_shape, subject
+from tensorkind.files.limits import check_bytes, check_header_size, checked_shape, refuse_lfs_pointer, subject
 from tensorkind.files.streaming import write_packed
 from tensorkind.files.tensors import Contents, Hint, Tensor
 from tensorkind.files.text.strict_json import parse_json
@@ -30,8 +30,7 @@ _TYPES = {spelling: SCALARS[name] for name, spelling in _SPELLINGS.items()}
 
 def read(path: Path, hint: Hint) -> Contents:
     buffer = Buffer.of_path(path)
-    if buffer.data[:23] == b"version https://git-lfs":
-        raise InputError("it is a Git LFS pointer, not the tensors; run `git lfs pull`")
+    refuse_lfs_pointer(buffer.data)
     if buffer.data[8:9] != b"{":
         raise InputError("it does not begin as a safetensors file does, with a length and a JSON header")
     start = 8 + int.from_bytes(buffer.data[:8], "little")

@@ -1,4 +1,4 @@
-"""Sharded safetensors checkpoints: an index that maps each tensor to a shard beside it."""
+"""Sharded checkpoints: an index that maps each tensor to a shard beside it. Only safetensors are written."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from tensorkind.errors import FileError, InputError
 from tensorkind.files import notes
 from tensorkind.files.atomic import atomic_file, atomic_folder
 from tensorkind.files.formats import safetensors
+from tensorkind.files.formats import table as formats
 from tensorkind.files.limits import blaming, check_header_size, subject
 from tensorkind.files.locate import inside
 from tensorkind.files.tensors import Contents, Hint, Tensor
@@ -22,19 +23,21 @@ SHARD_BYTES = 5_000_000_000
 
 
 def read(path: Path, hint: Hint) -> Contents:
+    is_torch = formats.for_reading(path) is formats.TORCH_SHARDED
     index = _find_index(path)
     weight_map = _read_index(index)[0] if index else {}
     if index:
         shards = {name: inside(index.parent, name, owner=index) for name in sorted(set(weight_map.values()))}
     else:
-        shards = {file.name: inside(path, file.name, owner=path) for file in sorted(path.glob("*.safetensors"))}
+        files = sorted(path.glob("pytorch_model*.bin" if is_torch else "*.safetensors"))
+        shards = {file.name: inside(path, file.name, owner=path) for file in files}
     tensors: list[Tensor] = []
     metadata: dict[str, str] = {}
     stored_names: set[str] = set()
     held = {}
     for shard in shards.values():
         with blaming(shard):
-            stored = safetensors.read(shard, hint)
+            stored = (formats.TORCH.read if is_torch else safetensors.read)(shard, hint)
             contents = notes.decode(stored)
         stored_names.update(tensor.name for tensor in stored.tensors)
         held[shard] = [tensor.name for tensor in contents.tensors]
@@ -100,7 +103,7 @@ def new_checkpoint(path: Path, count: int, *, source: Path | None = None) -> Ite
 
 
 def _find_index(path: Path) -> Path | None:
-    indexes = sorted(path.glob(f"*{INDEX_SUFFIX}")) if path.is_dir() else [path]
+    indexes = sorted(path.glob(f"*{formats.for_reading(path).suffixes[0]}")) if path.is_dir() else [path]
     if len(indexes) > 1:
         raise InputError(f"the folder has several checkpoints; name one, such as {indexes[0]}")
     return next(iter(indexes), None)

@@ -7,6 +7,7 @@ files also has `outputs(path)`. Modules load on first use.
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -43,6 +44,9 @@ class Format:
 
 
 SHARDED = Format("sharded safetensors", "files.formats.sharded", (".safetensors.index.json",))
+TORCH_SHARDED = Format("sharded torch checkpoint", "files.formats.sharded", (".bin.index.json",), writes=False)
+TORCH = Format("torch checkpoint", "files.formats.torch", (".pt", ".pth", ".ckpt"), writes=False)
+GGUF = Format("GGUF", "files.formats.gguf", (".gguf",), writes=False)
 DATA_SET = Format("ONNX test data set", "files.formats.data_set", ())
 # Raw bytes can be anything but the files that are often named .bin: torch's, TFLite's, GGUF, NumPy's and programs.
 _NO_OTHER_FORMAT = rb"(?!PK\x03\x04|\x80\x02\x8a\x0al|....TFL3|GGUF|\x93NUMPY|\x7fELF)"
@@ -58,6 +62,9 @@ FORMATS = (
     Format("NumPy archive", "files.formats.npz", (".npz",)),
     Format("safetensors", "files.formats.safetensors", (".safetensors",)),
     SHARDED,
+    TORCH,
+    TORCH_SHARDED,
+    GGUF,
     Format("ONNX TensorProto", "files.formats.pb", (".pb",), single=True, begins=_DIMS_THEN_TYPE),
     DATA_SET,
     RAW,
@@ -68,7 +75,12 @@ FORMATS = (
     IMAGE,
     Format("C header", "files.formats.c_header", (".h", ".hpp"), reads=False, begins=rb"/\* Written by tensorkind"),
 )
-_PICKLES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle")
+_PICKLES = (".pkl", ".pickle")
+# How the formats begin that are often named as raw files are. torch.save has written two kinds of file.
+_NOT_RAW = {
+    TORCH: rb"\x80.(?:\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19|PK\x03\x04.*data\.pkl",
+    GGUF: rb"GGUF[\x02\x03]\0\0\0",
+}
 
 
 def by_suffix(path: str | os.PathLike[str]) -> Format | None:
@@ -78,12 +90,20 @@ def by_suffix(path: str | os.PathLike[str]) -> Format | None:
 
 def for_reading(path: Path) -> Format:
     if path.is_dir():
-        return SHARDED if any(path.glob("*.safetensors*")) else DATA_SET
+        if any(path.glob("*.safetensors*")):
+            return SHARDED
+        return TORCH_SHARDED if any(path.glob("pytorch_model*.bin*")) else DATA_SET
     found = by_suffix(path)
+    if found is RAW:
+        with path.open("rb") as file:
+            head = file.read(512)
+        return next((other for other, begins in _NOT_RAW.items() if re.match(begins, head, re.DOTALL)), RAW)
     if found and found.reads:
         return found
     if path.suffix.lower() in _PICKLES:
-        raise pickle_refusal(path)
+        raise FileError(
+            f"Cannot read {path}: it holds a pickle, which can run code and is never loaded. Export it as .safetensors."
+        )
     expected = ", ".join(suffix for known in FORMATS if known.reads for suffix in known.suffixes)
     raise FileError(f"Cannot read {path}: tensors are read from folders and from files that end in {expected}.")
 
@@ -96,9 +116,3 @@ def for_writing(path: Path) -> Format:
         return DATA_SET
     expected = ", ".join(suffix for known in FORMATS if known.writes for suffix in known.suffixes)
     raise FileError(f"Cannot write {path}: tensors are written to folders and to files that end in {expected}.")
-
-
-def pickle_refusal(path: Path) -> FileError:
-    return FileError(
-        f"Cannot read {path}: it holds a pickle, which can run code and is never loaded. Export it as .safetensors."
-    )

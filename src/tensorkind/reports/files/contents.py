@@ -117,7 +117,7 @@ def _gather(file: TensorFile, names: Sequence[str], values: bool | None, progres
 
 
 def _row(tensor: Tensor, summary: Summary | None) -> list[str]:
-    size = "" if tensor.dtype.kind is Kind.STRING else size_text(tensor.nbytes)
+    size = "" if tensor.dtype.kind is Kind.STRING else size_text(tensor.stored_bytes)
     row = [name_text(tensor.name, 80), printable(tensor.type_name), format_shape(tensor.shape), size]
     notes = [shorten(tensor.description)] if tensor.description else []
     if (scaling := tensor.scaling) and not scaling.scheme:
@@ -145,7 +145,10 @@ def _first_values(tensor: Tensor, summary: Summary) -> str:
 
 
 def _entry(tensor: Tensor, summary: Summary) -> dict[str, object]:
-    quantization = None
+    quantization: dict[str, object] | None = None
+    if tensor.blocks:
+        blocks, axis = tensor.blocks, len(tensor.shape) - 1
+        quantization = {"scheme": blocks.format, "axis": axis, "block": blocks.length, "global_scale": None}
     if scaling := tensor.scaling:
         quantization = {key: getattr(scaling, key) for key in ("scheme", "axis", "block", "global_scale")}
         if not scaling.scale.shape and not scaling.zero_point.shape:
@@ -155,7 +158,7 @@ def _entry(tensor: Tensor, summary: Summary) -> dict[str, object]:
         "name": tensor.name,
         "dtype": tensor.dtype.name,
         "shape": list(tensor.shape),
-        "bytes": None if tensor.dtype.kind is Kind.STRING else tensor.nbytes,
+        "bytes": None if tensor.dtype.kind is Kind.STRING else tensor.stored_bytes,
         "description": tensor.description,
         "quantization": quantization,
         "stats": asdict(summary.stats) if summary.stats else None,

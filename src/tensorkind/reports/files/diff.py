@@ -28,8 +28,9 @@ def diff_lines(result: FileDiff, *, everything: bool = False) -> list[str]:
         lines += ["The furthest apart:"] * (len(ranked) > 1)
     shown = None if everything else _SHOWN
     for tensor in listed[:shown]:
-        lines += [f"  {name_text(tensor.name)}  {_types(tensor)}", f"    {_measures(tensor)}"]
-        lines += [f"    cause: {cause.text}" for cause in tensor.causes]
+        renamed = f" and {name_text(tensor.b_name)}" if tensor.b_name and tensor.b_name != tensor.name else ""
+        lines += [f"  {name_text(tensor.name)}{renamed}  {_types(tensor)}", f"    {_measures(tensor)}"]
+        lines += [f"    cause: {printable(cause.text)}" for cause in tensor.causes]
     if shown and len(listed) > shown:
         lines.append(f"  and {len(listed) - shown:,} more; --all lists them")
     for path, names in ((result.a, result.only_in_a), (result.b, result.only_in_b)):
@@ -37,6 +38,7 @@ def diff_lines(result: FileDiff, *, everything: bool = False) -> list[str]:
             lines.append(f"Only in {printable(path)}: {_names(names, shown)}")
     if result.changed_metadata:
         lines.append(f"Metadata differs, which does not count: {_names(result.changed_metadata, shown)}")
+    lines += map(printable, filter(None, (*result.notes, result.doubt)))
     if result.weights_only:
         lines.append("Only weights were compared, not operators. `tensorkind check` compares what models compute.")
     return lines
