@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tensorkind.checking.check import run_check
-from tensorkind.checking.request import Request
+from tensorkind.checking.request import Request, SideLike, supplied_in
 from tensorkind.checking.results import Result
 from tensorkind.checking.settings import Data, Feeding, Range, Tolerance
 from tensorkind.reports.check.json import check_document
 from tensorkind.reports.check.markdown import check_markdown
 from tensorkind.reports.check.terminal import check_report
 from tensorkind.reports.text import render, to_json
-from tensorkind.runtimes.registry import ModelLike
 from tensorkind.runtimes.worker.process import DEFAULT_TIMEOUT
 
 
@@ -42,10 +41,10 @@ class Report(Result):
 
 
 def check(
-    reference: ModelLike,
-    candidate: ModelLike | None = None,
+    reference: SideLike,
+    candidate: SideLike | None = None,
     *,
-    inputs: Data | Mapping[str, Data] | Sequence[Data] | None = None,
+    inputs: Any = None,
     tokenizer: str | os.PathLike[str] | None = None,
     normalize: str | tuple[Sequence[float], Sequence[float]] | None = None,
     dims: Mapping[str, int] | None = None,
@@ -70,10 +69,14 @@ def check(
 ) -> Report:
     """Do two models compute the same thing, and if not, which operator is at fault?
 
-    A side is "PATH[@RUNTIME[:OPTION,...]]", a model's bytes, or a tensor file of recorded outputs. A model alone is
-    checked against its runtime's reference kernels. The keywords are the command's flags.
+    A side is "PATH[@RUNTIME[:OPTION,...]]", a model's bytes, a tensor file of recorded outputs, a PyTorch module or
+    exported program, a Keras model, or a function on NumPy arrays. A model file alone is checked against its runtime's
+    reference kernels. `inputs` is an array or a file; a tuple holds positional arguments, and a mapping keyword ones.
+    The other keywords are the command's flags.
     """
-    feeding = replace(Feeding.of(inputs, dims, ranges, samples, seed), tokenizer=tokenizer, normalize=normalize)
+    feeding = replace(
+        Feeding.of(supplied_in(inputs), dims, ranges, samples, seed), tokenizer=tokenizer, normalize=normalize
+    )
     tolerance = Tolerance(atol, rtol, min_snr, min_top1, max_kl)
     outcome = run_check(
         Request(
@@ -99,7 +102,7 @@ def check(
     return Report(**vars(outcome.result))
 
 
-def assert_models_agree(reference: ModelLike, candidate: ModelLike | None = None, **options: Any) -> Report:
+def assert_models_agree(reference: SideLike, candidate: SideLike | None = None, **options: Any) -> Report:
     """`check` for tests: unless the verdict passes, raises an AssertionError whose message is the report."""
     __tracebackhide__ = True
     report = check(reference, candidate, **options)

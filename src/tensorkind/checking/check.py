@@ -7,10 +7,11 @@ from tensorkind.checking.judging.status import Verdict
 from tensorkind.checking.outputs import lost_signature
 from tensorkind.checking.request import Request, Stages
 from tensorkind.checking.session import Outcome, ReferenceRefusedError, Session
-from tensorkind.checking.sides.opening import RecordingFile, resolve
+from tensorkind.checking.sides.opening import Chosen, RecordingFile, bind_sides, resolve
 from tensorkind.checking.sides.protocol import Sides
 from tensorkind.errors import LESS_MEMORY, InputError, ModelError
 from tensorkind.jobs import CORES
+from tensorkind.runtimes.hosted.protocol import Hosted
 from tensorkind.runtimes.registry import Choice
 
 
@@ -18,15 +19,24 @@ def run_check(request: Request, progress: Stages = lambda label: lambda done, to
     if request.jobs is not None and request.jobs < 1:
         raise InputError(f"{request.jobs} jobs would run nothing; expected 1 or more.")
     given = [side for side in (request.reference, request.candidate) if side is not None]
-    choices = [resolve(side, max(1, CORES // 2)) for side in given]
-    models = [choice for choice in choices if isinstance(choice, Choice)]
-    if not models:
+    found = [resolve(side, max(1, CORES // 2)) for side in given]
+    if all(isinstance(side, RecordingFile) for side in found):
         raise InputError(
-            f"{choices[0].label} holds tensors, and `check` needs a model. `diff` compares two tensor files."
+            f"{found[0].label} holds tensors, and `check` needs a model. `diff` compares two tensor files."
         )
-    if len(choices) == 2:
-        return _check_signatures(request, choices, progress)
-    reference, candidate = models[0].against_reference_kernels()
+    for hosted in (side for side in found if isinstance(side, Hosted)):
+        if len(found) == 1:
+            raise InputError(
+                f"There is nothing to compare {hosted.label} with. Give a second model, such as its export."
+            )
+        if request.cluster:
+            raise InputError(f"{hosted.label} runs in this process, so not on a cluster. Leave out --cluster.")
+        request = replace(request, jobs=1)
+    if len(found) == 2:
+        choices, feeding = bind_sides(found, request.feeding, request.signature)
+        return _check_signatures(replace(request, feeding=feeding), choices, progress)
+    assert isinstance(found[0], Choice)
+    reference, candidate = found[0].against_reference_kernels()
     try:
         return _check_signatures(request, (reference, candidate), progress)
     except ReferenceRefusedError as refusal:
@@ -37,7 +47,7 @@ def run_check(request: Request, progress: Stages = lambda label: lambda done, to
         return _noted(outcome, [f"The reference kernels cannot run it, so {plainest.kernels} stands in. {refusal}"])
 
 
-def _check_signatures(request: Request, choices: Sequence[Choice | RecordingFile], progress: Stages) -> Outcome:
+def _check_signatures(request: Request, choices: Sequence[Chosen], progress: Stages) -> Outcome:
     """Unless one is chosen, every entry point of the reference has to be there and agree. The worst is reported."""
     first = _check_signature(request, choices, request.signature, progress)
     checked = first.sides[0].graph.signature
@@ -74,9 +84,7 @@ def _lost_signatures(sides: Sides) -> list[str]:
     return [key for key in ours.signatures if key not in (*theirs.signatures, *stand_in)]
 
 
-def _check_signature(
-    request: Request, choices: Sequence[Choice | RecordingFile], signature: str | None, progress: Stages
-) -> Outcome:
+def _check_signature(request: Request, choices: Sequence[Chosen], signature: str | None, progress: Stages) -> Outcome:
     with Session(request, choices, signature) as session:
         shared = _shared_signatures(session.sides)
         if signature is not None or not shared or session.sides[0].graph.signature == session.sides[1].graph.signature:

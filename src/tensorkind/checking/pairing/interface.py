@@ -19,6 +19,8 @@ from tensorkind.models.graph import Graph
 _MOST_INPUT_PAIRINGS = 48
 # Converters number these afresh, so the same one need not be the same output.
 _GENERATED_NAME = re.compile(r"identity|partitionedcall|detection_?postprocess|^$", re.IGNORECASE)
+# An item of a returned tuple. An export's output1 may be the first or the second.
+_POSITION = re.compile(r"output(\.\d+)+")
 # Another axis order is believed only if it gives a real match, and a clearly better one.
 _CLEAR_DB = 6.0
 _AXES_WORDS: dict[str, Axes] = {"same": None, "nchw-nhwc": (0, 2, 3, 1), "nhwc-nchw": (0, 3, 1, 2)}
@@ -116,6 +118,10 @@ def _input_axes(reference: TensorSpec, candidate: TensorSpec) -> list[Axes]:
     return [axes for axes, count in agreement.items() if count == max(agreement.values())]
 
 
+def _share_layouts(reference: Graph, candidate: Graph) -> bool:
+    return reference.lays_out_like(candidate) or candidate.lays_out_like(reference)
+
+
 def input_pairings(
     reference: Graph, candidate: Graph, overrides: Overrides, supplied: set[str]
 ) -> Iterator[list[InputSpecs]]:
@@ -157,7 +163,7 @@ def input_pairings(
             return [overrides.axes[spec.name]]
         found = _input_axes(spec, other) or [None]
         # Within one format, a transposed input of the same shape is a fault, not another framework's layout.
-        return [None] if found[0] is None and reference.is_written_like(candidate) else found
+        return [None] if found[0] is None and _share_layouts(reference, candidate) else found
 
     def pairings() -> Iterator[list[InputSpecs]]:
         for chosen in islice(assignments(named, rest), _MOST_INPUT_PAIRINGS):
@@ -191,7 +197,7 @@ def pair_outputs(
             return None
         shapes = ours[name].shape, theirs[other].shape
         orders = (overrides.axes[name],) if name in overrides.axes else interface_layouts(*shapes)
-        if shapes[0] == shapes[1] and reference.is_written_like(candidate):
+        if shapes[0] == shapes[1] and _share_layouts(reference, candidate):
             orders = orders[:1]  # a transpose here is a fault, not another framework's layout
         if not orders or (orders[0] is not None and len(orders[0]) != len(shapes[0])):
             return Pair.between(*ends), -math.inf
@@ -200,6 +206,8 @@ def pair_outputs(
         return leader if leader[1] >= max(scored[0][1], 0) + _CLEAR_DB else scored[0]
 
     def is_meaningful(name: str, other: str) -> bool:
+        if any(map(_POSITION.fullmatch, (name, other))):
+            return name == other
         return not _GENERATED_NAME.search(reference.public_names.get(name, name))
 
     named = _by_name((reference, candidate), list(ours), list(theirs), overrides.partners, is_meaningful)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, takewhile
 
 from tensorkind.checking.sides.protocol import Sample, Side, Sides, Values, both
 from tensorkind.checking.sketch import Glimpse, Glimpses, Sketch, sketch_of
@@ -19,6 +19,8 @@ Tensors = dict[str, Array | Sketch]
 
 class Survey:
     def __init__(self, sides: Sides, samples: Sequence[Sample], progress: Progress) -> None:
+        # A graph that was traced on the first sample may not describe the others.
+        samples = [samples[0], *takewhile(partial(_is_described, sides), samples[1:])]
         self.sides, self.routes = sides, [Route(side.graph) for side in sides]
         ours, theirs = both(
             partial(self._first_pass, 0, samples, lambda done, total: None),
@@ -74,6 +76,10 @@ class Survey:
                 tensors |= window[place] if volume <= _WHOLE_BYTES else _sketched(window[place], graph)
             progress(done := done + len(window[0]), len(route.places))
         return [sample.feeds[position] | tensors for sample, tensors in zip(samples, found, strict=False)]
+
+
+def _is_described(sides: Sides, sample: Sample) -> bool:
+    return all(side.graph.holds_for(sample.feeds[side.position]) for side in sides)
 
 
 def _volume(tensors: Glimpse) -> int:

@@ -1,0 +1,134 @@
+"""A graph whose operators are Python calls on a framework's own tensors, and which runs in this process."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tensorkind.dtypes import TensorSpec
+from tensorkind.models.graph import Graph, Operator, Source
+
+Arrays = Mapping[str, NDArray[Any]]
+
+
+@dataclass(eq=False)
+class Ref:
+    """Stands for a tensor among a call's arguments."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Call:
+    target: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    results: Sequence[Ref | None]  # one for each item of what it returns, flattened
+    module: str | None = None
+    source: str | None = None
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(item.name for item in flattened((self.args, self.kwargs)) if isinstance(item, Ref))
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return tuple(result.name for result in self.results if result)
+
+
+def flattened(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, list | tuple | dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from flattened(item)
+    else:
+        yield tree
+
+
+def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """The same lists, tuples and dicts, with their items changed."""
+    if isinstance(tree, dict):
+        return {key: mapped(item, change) for key, item in tree.items()}
+    if isinstance(tree, list | tuple):
+        return (tuple if isinstance(tree, tuple) else list)(mapped(item, change) for item in tree)
+    return change(tree)
+
+
+def run_calls(
+    calls: Sequence[Call],
+    given: Mapping[str, Any],
+    outputs: Collection[str],
+    invoke: Callable[[Call, Sequence[Any], Mapping[str, Any]], Any] | None = None,
+) -> dict[str, Any]:
+    """Calls read a `given` value even where one of them writes that name. Each result is freed after its last use."""
+    last_reader = {name: call for call in calls for name in call.reads if name not in outputs}
+    written: dict[str, Any] = {}
+
+    def value(item: Any) -> Any:
+        return (given if item.name in given else written)[item.name] if isinstance(item, Ref) else item
+
+    for call in calls:
+        args, kwargs = mapped((call.args, call.kwargs), value)
+        returned = invoke(call, args, kwargs) if invoke else call.target(*args, **kwargs)
+        written |= {ref.name: item for ref, item in zip(call.results, flattened(returned), strict=False) if ref}
+        for name in call.reads:
+            if last_reader.get(name) is call:
+                written.pop(name, None)
+    return {name: (written if name in written else given)[name] for name in outputs}
+
+
+def unique(name: str, taken: Collection[str]) -> str:
+    return next(each for count in range(len(taken) + 1) if (each := f"{name}_{count}" if count else name) not in taken)
+
+
+@dataclass(eq=False, kw_only=True)
+class CallGraph(Graph):
+    """A variant's `binding` is a function from fed arrays to its outputs."""
+
+    calls: Sequence[Call]  # one for each operator
+    replaced: Mapping[Hashable, NDArray[Any]] = field(default_factory=dict)
+
+    @abstractmethod
+    def compute(self, operators: Sequence[Operator], outputs: Sequence[str], fed: Arrays) -> dict[str, NDArray[Any]]:
+        """Runs these operators, with the `replaced` constants."""
+
+    def slot(self, name: str) -> Hashable:
+        return name
+
+    def with_constants(self, values: Mapping[Hashable, NDArray[Any]]) -> Graph:
+        return replace(self, replaced=values)
+
+    def is_observable(self, name: str) -> bool:
+        return name in self.specs
+
+    def has_effects(self, operator: Operator) -> bool:
+        return False
+
+    def _build(
+        self, operators: Sequence[Operator], inputs: Sequence[TensorSpec], outputs: Sequence[str], standalone: bool
+    ) -> Source:
+        def run(fed: Arrays) -> dict[str, NDArray[Any]]:
+            return compute({spec.name: fed[spec.name] for spec in inputs})
+
+        compute = partial(self.compute, operators, outputs)
+        return Source(self.label, self.source.format, b"", tuple(inputs), tuple(outputs), binding=run)
+
+
+class BareGraph(Graph):
+    """Inputs and outputs alone."""
+
+    def constant(self, name: str) -> NDArray[Any]:
+        raise KeyError(name)
+
+    def _build(
+        self, operators: Sequence[Operator], inputs: Sequence[TensorSpec], outputs: Sequence[str], standalone: bool
+    ) -> Source:
+        raise NotImplementedError  # `can_rewrite` is false
+
+
+def bare_graph(label: str, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec] = ()) -> Graph:
+    source = Source(label, "python", b"", tuple(inputs), tuple(spec.name for spec in outputs))
+    specs = {spec.name: spec for spec in (*outputs, *inputs)}
+    return BareGraph(source, tuple(outputs), (), specs, (), can_rewrite=False)

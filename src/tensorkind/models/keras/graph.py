@@ -1,0 +1,188 @@
+"""A Keras model as its layers, with nested models and layers made of layers opened up."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import keras
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorkind.dtypes import SCALARS, TensorSpec, dtype
+from tensorkind.models.calls import Arrays, Call, CallGraph, Ref, mapped, run_calls, unique
+from tensorkind.models.constants import Constant, Use, batch_normalization
+from tensorkind.models.graph import Operator, Source
+from tensorkind.models.keras.layers import operator_of
+from tensorkind.models.origins import is_users, source_line
+
+
+def to_array(tensor: Any) -> NDArray[Any]:
+    array = np.asarray(keras.ops.convert_to_numpy(tensor))
+    return np.array(array, object if array.dtype.kind in "SU" else None, order="C")
+
+
+def to_tensor(array: NDArray[Any]) -> Any:
+    return keras.ops.convert_to_tensor(array.copy(), array.dtype.name if array.dtype != object else "string")
+
+
+@dataclass(eq=False, kw_only=True)
+class KerasGraph(CallGraph):
+    variables: Mapping[str, Any]
+
+    def constant(self, name: str) -> NDArray[Any]:
+        return to_array(self.variables[name])
+
+    def constants_of(self, operator: Operator) -> list[Constant]:
+        layer: Any = self.calls[operator.index].target
+        if operator.weight_bits:
+            return []
+        if operator.type == "Rescaling":
+            steps = ((layer.scale, Use.GAIN), (layer.offset, Use.OFFSET))
+            found = ((Constant.decode(np.asarray(v, np.float32), TensorSpec(SCALARS["float32"])), u) for v, u in steps)
+            return [constant.used_as(use) for constant, use in found if constant]
+        if operator.type != "BatchNormalization":
+            return super().constants_of(operator)
+        own = {self.variables[n].name: self._constant_operand(n) for n in operator.inputs if n in self.variables}
+        mean, variance = own["moving_mean"], own["moving_variance"]
+        assert mean and variance
+        ones = np.ones_like(mean.values)
+        scale, bias = own.get("gamma") or Constant(ones), own.get("beta") or Constant(0 * ones)
+        return batch_normalization(scale, bias, mean, variance, layer.epsilon)
+
+    def compute(self, operators: Sequence[Operator], outputs: Sequence[str], fed: Arrays) -> dict[str, NDArray[Any]]:
+        others = ((self.variables[str(name)], values) for name, values in self.replaced.items())
+        # Within this scope no variable changes, not even a recurrent layer's state.
+        with keras.StatelessScope([(own, np.reshape(values, own.shape)) for own, values in others]):
+            given = {name: to_tensor(values) for name, values in fed.items()}
+            results = run_calls([self.calls[operator.index] for operator in operators], given, outputs)
+            return {name: to_array(tensor) for name, tensor in results.items()}
+
+
+class Expansion:
+    """Calls layers on symbolic tensors, and notes the operations that come of it."""
+
+    def __init__(self, inputs: Mapping[str, Any]) -> None:
+        self.calls: list[Call] = []
+        self.specs: dict[Ref, TensorSpec] = {}
+        self._refs: dict[int, tuple[Any, Ref]] = {}  # each holds its tensor, so that no other gets the same id
+        self._names: set[str] = set()
+        for name, tensor in inputs.items():
+            self._new(tensor, name)
+
+    def whole(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Adds a model's operations, and returns its symbolic results."""
+        returned = self._opened(model, args, kwargs, "", source_of(model))
+        if returned is None:
+            returned = model(*args, **kwargs)
+            self._follow(returned, "", None)
+        return returned
+
+    def ref(self, item: Any) -> Any:
+        return self._refs[id(item)][1] if isinstance(item, keras.KerasTensor) else item
+
+    def _follow(self, results: Any, path: str, source: str | None) -> None:
+        """Adds the operations that these tensors come from. A loop, since a model may be deep."""
+        pending = _symbolic(results)[::-1]
+        while pending:
+            if id(pending[-1]) in self._refs:
+                pending.pop()
+                continue
+            operation, place, _ = pending[-1]._keras_history
+            node = operation._inbound_nodes[place]
+            if unknown := [tensor for tensor in node.input_tensors if id(tensor) not in self._refs]:
+                pending += unknown[::-1]
+            else:
+                self._add(operation, node, path, source)
+
+    def _add(self, operation: Any, node: Any, path: str, source: str | None) -> None:
+        args, kwargs = node.arguments.args, node.arguments.kwargs
+        name = "/".join(filter(None, (path, type(operation).__name__.lower())))
+        if isinstance(operation, keras.Layer):
+            name = path = ".".join(filter(None, (path, operation.name)))
+            source = source_of(operation) or source
+            if inner := _symbolic(self._opened(operation, args, kwargs, path, source)):
+                outputs = zip(_symbolic(node.outputs), inner, strict=True)
+                self._refs |= {id(tensor): (tensor, self.ref(same)) for tensor, same in outputs}
+                return
+        results = [None if tensor is None else self._new(tensor, name) for tensor in node.outputs]
+        self.calls.append(
+            Call(operation, mapped(args, self.ref), mapped(kwargs, self.ref), results, path or None, source)
+        )
+
+    def _opened(self, layer: Any, args: Any, kwargs: Any, path: str, source: str | None) -> Any:
+        """Its results, by way of the layers inside it; None if it has to stay whole."""
+        is_made_of_layers = layer._layers and not type(layer).__module__.startswith("keras.")
+        if not (isinstance(layer, keras.Model) or is_made_of_layers):
+            return None
+        done, known = len(self.calls), dict(self._refs)
+        try:
+            returned = layer.call(*args, **kwargs)
+            self._follow(returned, path, source)
+        except Exception:  # its code needs real values, or a back end's own functions
+            del self.calls[done:]
+            self._refs = known
+            return None
+        return returned
+
+    def _new(self, tensor: Any, name: str) -> Ref:
+        ref = Ref(unique(name, self._names))
+        self._names.add(ref.name)
+        self._refs[id(tensor)] = tensor, ref
+        self.specs[ref] = TensorSpec(dtype(tensor.dtype), tuple(tensor.shape))
+        return ref
+
+
+def _symbolic(tree: Any) -> list[Any]:
+    return [item for item in keras.tree.flatten(tree) if isinstance(item, keras.KerasTensor)]
+
+
+def source_of(layer: Any) -> str | None:
+    """Where the `call` of a user's own layer starts. Keras keeps no record of where a layer was applied."""
+    code = getattr(inspect.unwrap(type(layer).call), "__code__", None)
+    return source_line(code.co_filename, code.co_firstlineno) if code and is_users(code.co_filename) else None
+
+
+@contextmanager
+def leaving_no_nodes(model: Any) -> Iterator[None]:
+    """Each symbolic call adds a node to a layer, which `summary` and `layer.output` would show."""
+    operations = [each for layer in model._flatten_layers() for each in (layer, *getattr(layer, "operations", ()))]
+    counts = [(nodes, len(nodes)) for each in operations for nodes in (each._inbound_nodes, each._outbound_nodes)]
+    try:
+        yield
+    finally:
+        for nodes, count in counts:
+            del nodes[count:]
+
+
+def graph_of(
+    expansion: Expansion, results: Mapping[str, Ref], source: Source, outputs: Sequence[TensorSpec]
+) -> KerasGraph:
+    calls, specs = list(expansion.calls), dict(expansion.specs)
+    free, taken = {ref for call in calls for ref in call.results}, {ref.name for ref in specs} | results.keys()
+    for ref in (each for each in specs if each.name in results):
+        taken.add(name := unique(ref.name, taken))
+        ref.name = name
+    for name, ref in results.items():
+        if ref not in free:  # it is an input, or another output too
+            calls.append(Call(keras.layers.Identity(name="copy"), (ref,), {}, (copy := Ref(name),)))
+            specs[copy], ref = specs[ref], copy
+        free.discard(ref)
+        ref.name = name
+    named: dict[int, str] = {}
+    variables, operators = {}, []
+    for index, call in enumerate(calls):
+        own: dict[str, str] = {}
+        for variable in getattr(call.target, "weights", ()):
+            if id(variable) not in named:
+                taken.add(name := unique(f"{call.module}/{variable.name}", taken))
+                named[id(variable)], variables[name] = name, variable
+            own[unique(variable.name, own)] = named[id(variable)]
+        operators.append(operator_of(index, call, own))
+    described = {ref.name: replace(spec, name=ref.name) for ref, spec in specs.items()}
+    described |= {name: TensorSpec(dtype(each.dtype), tuple(each.shape), name) for name, each in variables.items()}
+    described |= {spec.name: spec for spec in source.inputs}
+    return KerasGraph(
+        source, tuple(outputs), tuple(operators), described, variables.keys(), calls=calls, variables=variables
+    )

@@ -1,0 +1,1 @@
+"""PyTorch behind the neutral graph view: the operators that a call ran, and exported programs."""

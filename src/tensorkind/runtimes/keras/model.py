@@ -1,0 +1,78 @@
+"""A Keras model. Its outputs come from calling it, and its operators are its layers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from tensorkind.dtypes import SCALARS, DType, TensorSpec, dtype
+from tensorkind.errors import ModelError
+from tensorkind.models.calls import unique
+from tensorkind.models.graph import Graph, Source
+from tensorkind.models.keras.graph import Expansion, graph_of, leaving_no_nodes, to_array, to_tensor
+from tensorkind.runtimes.hosted.function import returned_by, signature_of, specs_of
+from tensorkind.runtimes.hosted.nesting import Leaf
+from tensorkind.runtimes.hosted.protocol import Hosted, Interface, Values, as_model_error
+
+
+class KerasModel(Hosted):
+    def __init__(self, model: Any, label: str, files: tuple[Path, ...] = ()) -> None:
+        self._model, self.label, self.files, self.kernels = model, label, files, f"keras:{keras.backend.backend()}"
+        if not model.built and (model.weights or model._layers):
+            raise ModelError(f"{label} is not built, so it has no weights yet. Call it once, or load its weights.")
+        signature = signature_of(model.call)
+        own = [each for each in signature.parameters.values() if each.name != "training"]
+        self.signature = signature.replace(parameters=own)
+        functional = getattr(model, "_functional", None) or model
+        if nesting := keras.tree.flatten(getattr(functional, "_inputs_struct", [])):
+            self.declared = _interface(functional._inputs_struct, nesting)
+        self._output_names = getattr(functional, "output_names", None)
+
+    def element_type(self, offered: DType) -> DType:
+        return SCALARS["float32"] if offered.is_float else offered
+
+    def run(self, interface: Interface, samples: Sequence[Values], *, keep_state: bool = False) -> list[Values]:
+        return self._run(interface, samples, keep_state=keep_state)[0]
+
+    def _run(self, interface: Interface, samples: Sequence[Values], *, keep_state: bool) -> tuple[list[Values], bool]:
+        """Also whether a variable was assigned to. The scope keeps that from the model."""
+        results, state = [], list[tuple[Any, Any]]()
+        for fed in samples:
+            with as_model_error(self.label), keras.StatelessScope(state if keep_state else None) as scope:
+                args, kwargs = interface.arguments({name: to_tensor(values) for name, values in fed.items()})
+                leaves = self._named(self._model(*args, **kwargs), fed)
+                results.append({leaf.name: to_array(leaf.value) for leaf in leaves})
+            values = ((variable, scope.get_current_value(variable)) for variable in self._model.variables)
+            state = [(variable, value) for variable, value in values if value is not None]
+        return results, bool(state)
+
+    def trace(self, interface: Interface, fed: Values) -> Graph:
+        (results,), has_state = self._run(interface, [fed], keep_state=False)
+        source = Source(self.label, "keras", b"", interface.inputs, tuple(results))
+        inputs = {s.name: keras.KerasTensor(fed[s.name].shape, s.dtype.name) for s in interface.inputs}
+        with as_model_error(self.label), leaving_no_nodes(self._model), keras.StatelessScope():
+            expansion = Expansion(inputs)
+            returned = expansion.whole(self._model, *interface.arguments(inputs))
+            refs = {leaf.name: expansion.ref(leaf.value) for leaf in self._named(returned, fed)}
+        return replace(graph_of(expansion, refs, source, specs_of(results)), has_state=has_state)
+
+    def _named(self, returned: Any, inputs: Mapping[str, object]) -> list[Leaf]:
+        """Converters name several outputs after their layers."""
+        leaves, names = returned_by(self.label, returned, inputs), self._output_names or ()
+        is_positional = not isinstance(returned, dict) and len(set(names) - set(inputs)) == len(leaves)
+        return [replace(leaf, name=name) for leaf, name in zip(leaves, names, strict=True)] if is_positional else leaves
+
+
+def _interface(nesting: Any, tensors: Sequence[Any]) -> Interface:
+    keys = [
+        path[-1] if path and isinstance(path[-1], str) else None for path, _ in keras.tree.flatten_with_path(nesting)
+    ]
+    specs: dict[str, TensorSpec] = {}
+    for key, tensor in zip(keys, tensors, strict=True):
+        name = unique(key or tensor.name, specs)
+        specs[name] = TensorSpec(dtype(tensor.dtype), tuple(tensor.shape), name)
+    return Interface(
+        tuple(specs.values()), lambda values: ([keras.tree.pack_sequence_as(nesting, [values[n] for n in specs])], {})
+    )

@@ -1,0 +1,1 @@
+"""PyTorch modules, exported programs and Hugging Face models, run in this process."""
