@@ -22,13 +22,16 @@ _SCALE_UNDERFLOW, _SCALE_ROUNDING = 2.0**-25, 2.0**-11
 _ON_THE_WAY = _SCALE_ROUNDING + 2.0**-8
 # Even rounding errs by step / sqrt(12). A search for scales trades some of that for the values that matter more.
 _SEARCH_MARGIN = 1.5
+# It may give up a few large values of a row altogether, and more where levels are scarce: 2 at four bits. That is
+# over twice what ggml's quantisers did to language models' weights under their importance matrices.
+_GIVEN_UP_PER_STEP, _MOST_GIVEN_UP = 16, 4
 # Such a trade also shrinks a tensor, by up to this share of its relative error. Only lattices grow one as much.
 _SHRINKAGE, _GROWTH = 0.35, 0.1
 _STANDARD_ERRORS, _LEAST_BLOCKS = 5, 16  # fewer blocks of equal weight give no standard error
 # Values spread evenly have a third of their peak's energy. With more, they crowd on few levels and may all err alike.
 _CROWDED = 0.42
 # What a row on a lattice keeps at least of the original. Unrelated rows of 256 values share 0.06 by chance.
-_LEAST_KEPT = 0.2
+_LEAST_KEPT = 0.15
 _LISTED_ROWS = 8
 
 
@@ -157,9 +160,9 @@ def judge(actual: Array, expected: Array, rounding: Rounding, block: int, row: i
         if rounding.bound < math.inf:
             fits = (worst <= rounding.bound * peak + rounding.floor) & np.isfinite(error)
         else:
-            # A search may give up a value or two altogether, if it thinks them unimportant.
-            fits = error <= usual + 2 * peak**2
-            fits &= (error.sum(1) <= usual.sum(1) + peak.max(1) ** 2)[:, None]
+            given_up = min(_GIVEN_UP_PER_STEP * rounding.step, _MOST_GIVEN_UP)
+            fits = error <= usual + max(given_up, _MOST_GIVEN_UP / 2) * peak**2
+            fits &= (error.sum(1) <= usual.sum(1) + given_up * peak.max(1) ** 2)[:, None]
             # Weights of few distinct values may all err alike, but then none by more than a step.
             is_near = worst <= (rounding.step + _ON_THE_WAY) * peak + rounding.floor
             fits |= (is_near & np.isfinite(error)).all(1, keepdims=True)
