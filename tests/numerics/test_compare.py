@@ -250,6 +250,21 @@ def test_cosine_of_very_unequal_magnitudes():
     check_against_numpy(tk.compare(y, x, rtol=0, atol=0), y, x, 0, 0)
 
 
+def test_many_strings():
+    def words():
+        return np.array([f"word {number} {'é字'[number % 2]}" for number in range(4000)], object)
+
+    changed = words()
+    changed[[5, 3000]] = "", "word"
+    assert tk.compare(words()[::2], words()[::2]).identical
+    assert (tk.compare(changed, words()).mismatches, tk.compare(changed, words()).first_mismatch) == (2, (5,))
+    changed[7] = changed[7].encode()
+    assert tk.compare(changed, words()).mismatches == 2
+    changed[9] = 9
+    with pytest.raises(DTypeError, match="expected str or bytes"):
+        tk.compare(changed, changed)
+
+
 def test_strings_of_every_kind_and_nothing_else():
     words = np.array(["a", "bb", "é"], object)
     forms = [words, words.astype("U"), words.astype("T"), np.array([word.encode() for word in words], object)]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import operator
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, KeysView, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
@@ -74,10 +76,11 @@ class TensorFile(Mapping[str, Value]):
         return sum(file.stat().st_size for file in {self.path, *self.parts} if file.is_file())
 
     def __getitem__(self, name: str) -> Value:
-        if name not in self.tensors:
+        tensor = self.tensors.get(name)
+        if tensor is None:
             raise MissingTensorError(f"{self.path} has no tensor {name!r}.{suggest(str(name), self.tensors)}")
-        self.require_unchanged()
-        tensor = self.tensors[name]
+        if self._stamps:
+            self.require_unchanged()
         try:
             value = tensor.value()
         except Exception:
@@ -86,7 +89,8 @@ class TensorFile(Mapping[str, Value]):
         if not self._mmap:
             if not tensor.blocks:  # which were decoded into a new array
                 value = value.copy("K") if isinstance(value, np.ndarray) else deepcopy(value)
-            self.require_unchanged()
+            if self._stamps:
+                self.require_unchanged()
         return value
 
     def require_unchanged(self) -> None:
@@ -101,6 +105,9 @@ class TensorFile(Mapping[str, Value]):
 
     def __contains__(self, name: object) -> bool:
         return name in self.tensors
+
+    def keys(self) -> KeysView[str]:
+        return self.tensors.keys()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.tensors)
@@ -149,7 +156,7 @@ def peek(path: str | os.PathLike[str]) -> TensorFile:
 
 
 def read(path: str | os.PathLike[str], hint: Hint, *, mmap: bool = True) -> TensorFile:
-    with blaming(path):
+    with blaming(path), _collector_paused():
         located = locate_tensors(path)
         file_format = formats.for_reading(located)
         if file_format is not formats.TEXT and hint.text != TextOptions():
@@ -198,6 +205,18 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
                 "choose one with --only, or use .safetensors or .npz"
             )
         file_format.write(Path(path).expanduser(), contents)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A long header makes many objects and no garbage, and searching them for some takes a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _hinted_shape(shape: Sequence[int]) -> tuple[int, ...]:

@@ -72,9 +72,9 @@ class PackedValues(Values):
     """Little-endian, row-major elements at an offset in a buffer."""
 
     def __init__(self, dtype: DType, shape: tuple[int, ...], buffer: Buffer, offset: int = 0) -> None:
-        super().__init__(dtype, shape)
-        self._buffer = buffer
-        self._offset = offset
+        # Without a call to the base, which costs as much as reading a tiny tensor.
+        self.dtype, self.shape, self.size = dtype, shape, math.prod(shape)
+        self._buffer, self._offset = buffer, offset
 
     def packed(self, start: int, stop: int) -> Bytes:
         bits = self.dtype.bits * self.dtype.lanes
@@ -86,6 +86,8 @@ class PackedValues(Values):
     def array(self) -> Array:
         if self.dtype.is_packed:
             return super().array()
+        if type(self._buffer.data) is bytes:  # whose pages need no counting
+            return np.ndarray(self.shape, self.dtype.numpy, self._buffer.data, self._offset)
         return np.ndarray(self.shape, self.dtype.numpy, self.packed(0, self.size))
 
     def mapped(self) -> Array:

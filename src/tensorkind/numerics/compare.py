@@ -28,6 +28,7 @@ _ATOL_SHARE = 0.01  # of the expected values' root mean square
 # Where sums of squares leave this range, the pass is repeated on values times 2^+-_RESCALE.
 _SAFE_ENERGY = (2.0**-800, 2.0**900)
 _RESCALE = 600
+_MANY_STRINGS = 1000  # fewer are not worth a kernel of their own
 
 
 def default_tolerance(*types: DType) -> tuple[float, float]:
@@ -180,6 +181,11 @@ def _compare_other(
 def _equal_strings(actual: Array, expected: Array) -> Array:
     if actual.dtype.kind != expected.dtype.kind:
         actual, expected = actual.astype(object, copy=False), expected.astype(object, copy=False)
+    if actual.dtype == object and actual.size >= _MANY_STRINGS:
+        from tensorkind.numerics.kernels.strings import equal_strings
+
+        if (found := equal_strings(actual, expected)) is not None:
+            return found
     kind = _text_type(expected)
     if kind is not None:
         with suppress(ValueError):  # from an object that has no single truth value

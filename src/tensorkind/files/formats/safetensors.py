@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import operator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -36,7 +37,7 @@ def read(path: Path, hint: Hint) -> Contents:
     start = 8 + int.from_bytes(buffer.data[:8], "little")
     check_header_size(start - 8)
     buffer.require(start, "its header")
-    header = parse_json(buffer.data[8:start].decode(), "its header")
+    header = _parse_header(buffer.data[8:start].decode())
     metadata = notes.checked_metadata(header.pop(METADATA, None) or {})
     in_memory = len(buffer) <= min(len(header) * _TINY_TENSOR_BYTES, _COPIED_FILE_BYTES)
     if in_memory:
@@ -81,6 +82,15 @@ def write(path: Path, contents: Contents) -> None:
     with atomic_file(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         write_packed(file, [(tensor, 8 + len(text) + offsets[tensor.name][0]) for tensor in stored.tensors])
+
+
+def _parse_header(text: str) -> Any:
+    """Looking for repeated keys doubles the time. If the result has a key for every colon, none was repeated."""
+    with suppress(ValueError):
+        header = json.loads(text)
+        if {*map(type, header.values())} == {dict} and text.count(":") == len(header) + sum(map(len, header.values())):
+            return header
+    return parse_json(text, "its header")
 
 
 def _layout(name: str, entry: dict[str, Any]) -> tuple[DType, tuple[int, ...], int]:

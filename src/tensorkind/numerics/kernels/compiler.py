@@ -24,13 +24,13 @@ def cpu_features(context: Any) -> str:
     return str(context.codegen().magic_tuple()[2])
 
 
-def compiled(function: Callable[..., Any], argument_type: Any) -> Kernel:
+def compiled(function: Callable[..., Any], argument_type: Any, *, nogil: bool = True) -> Kernel:
     """Machine code for a function of one argument, from the cache if that is intact."""
     try:
         # Where no folder is writable or the disk is full, each process compiles for itself.
         with suppress(RuntimeError, OSError):
-            return _through_cache(_dispatcher(function, cache=True), argument_type)
-        return _entry_point(_dispatcher(function, cache=False), argument_type)
+            return _through_cache(_dispatcher(function, cache=True, nogil=nogil), argument_type)
+        return _entry_point(_dispatcher(function, cache=False, nogil=nogil), argument_type)
     except (AttributeError, LookupError, TypeError, numba.errors.NumbaError) as error:
         raise Error(
             f"Numba {numba.__version__} could not compile a kernel: {error!r:.300}. "
@@ -38,12 +38,12 @@ def compiled(function: Callable[..., Any], argument_type: Any) -> Kernel:
         ) from error
 
 
-def _dispatcher(function: Callable[..., Any], *, cache: bool) -> Any:
+def _dispatcher(function: Callable[..., Any], *, cache: bool, nogil: bool) -> Any:
     # A kernel emits machine code and has no Python form, so NUMBA_DISABLE_JIT cannot apply to it.
     with _configuring:
         disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, 0
         try:
-            _dispatchers.append(numba.njit(nogil=True, no_cfunc_wrapper=True, cache=cache)(function))
+            _dispatchers.append(numba.njit(nogil=nogil, no_cfunc_wrapper=True, cache=cache)(function))
         finally:
             numba.config.DISABLE_JIT = disabled
         return _dispatchers[-1]
