@@ -87,6 +87,11 @@ class Encoding:
         """The nearest real values that this encoding holds."""
         return self.real(self.store(real))
 
+    def clipped(self, real: Array) -> Array:
+        """Within the range of each scale."""
+        low, high = (self.real(np.full(real.shape, end, self.dtype.numpy)) for end in (self.dtype.min, self.dtype.max))
+        return np.asarray(np.clip(real, low, high))
+
     def __str__(self) -> str:
         return f"{self.dtype} ({self.quantization})" if self.quantization else self.dtype.name
 

@@ -121,6 +121,8 @@ class Examination:
         graphs = [side.graph for side in self._sides]
         if unpaired:
             yield f"Only one side has these, so they were not compared: {', '.join(unpaired)}."
+        if any(graph.has_fixed_draws for graph in graphs):
+            yield "Both models draw random numbers, and were given the same ones."
         if all(any(operator.role is Role.RANDOM for operator in graph.operators) for graph in graphs):
             yield "Both models draw random numbers, so their outputs may differ from run to run."
         ours, theirs = (

@@ -26,6 +26,12 @@ def masked(expected: Array, actual: Array) -> Array | None:
         return np.asarray(far & (actual * np.sign(expected) > _MILDEST) & (is_level | is_extreme))
 
 
+def lone_masks(side: Array, other: Array) -> int:
+    """How many values one side masks where the other holds an ordinary number."""
+    where = masked(side, side)
+    return 0 if where is None else int(np.count_nonzero(where & (np.abs(other) < _MILDEST)))
+
+
 def without_masks(actual: Array, expected: Array) -> tuple[Array, Array]:
     """Both, with minus infinity for the masks that they share: comparisons and statistics leave that out."""
     where = masked(expected, actual)

@@ -13,7 +13,7 @@ from tensorkind.checking.judging.status import Status, Verdict
 from tensorkind.checking.outputs import refused_output
 from tensorkind.checking.request import Request
 from tensorkind.checking.results import Layer, Result
-from tensorkind.checking.sides.opening import RecordingFile, open_sides
+from tensorkind.checking.sides.opening import Chosen, open_sides
 from tensorkind.checking.sides.protocol import CANDIDATE, REFERENCE, Side, Sides, Values
 from tensorkind.errors import Error, ModelError
 from tensorkind.numerics.explain import Cause
@@ -22,7 +22,7 @@ from tensorkind.runtimes.registry import Choice
 
 def broken_by_optimiser(
     sides: Sides,
-    choices: Sequence[Choice | RecordingFile],
+    choices: Sequence[Chosen],
     signature: str | None,
     request: Request,
     refusal: ModelError,

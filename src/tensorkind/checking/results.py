@@ -105,6 +105,8 @@ class Layer:
     clipped_share: float
     module: str | None = None  # the path of the module or layer, if either side knows it
     source: str | None = None  # and the line of the user's code
+    reference_float64_db: float | None = None  # each side's SNR against the reference's operator in float64
+    candidate_float64_db: float | None = None
     causes: tuple[Cause, ...] = ()
     example: Example | None = field(default=None, repr=False, compare=False)
 

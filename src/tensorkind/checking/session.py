@@ -20,13 +20,12 @@ from tensorkind.checking.measuring.ranges import holds_scores
 from tensorkind.checking.measuring.sampling import OpenSides, measure_outputs
 from tensorkind.checking.optimiser import broken_by_optimiser
 from tensorkind.checking.request import Request, Stages
-from tensorkind.checking.sides.opening import RecordingFile, open_sides
+from tensorkind.checking.sides.opening import Chosen, open_sides
 from tensorkind.checking.sides.protocol import Side, Sides, both, take_turns
 from tensorkind.errors import InputError, ModelError, WorkerDiedError
 from tensorkind.jobs import CORES
 from tensorkind.models.graph import Role
 from tensorkind.numerics.compare import compare
-from tensorkind.runtimes.registry import Choice
 
 __all__ = ["Outcome", "ReferenceRefusedError", "Session"]
 
@@ -38,7 +37,7 @@ class ReferenceRefusedError(ModelError):
 
 
 class Session:
-    def __init__(self, request: Request, choices: Sequence[Choice | RecordingFile], signature: str | None) -> None:
+    def __init__(self, request: Request, choices: Sequence[Chosen], signature: str | None) -> None:
         self._request, self._choices, self._signature = request, choices, signature
         self._reopen = partial(_with_same_draws, partial(open_sides, choices, signature, request.timeout))
         with ExitStack() as stack:

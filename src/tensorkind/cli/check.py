@@ -13,6 +13,8 @@ def command(
         str | None, typer.Argument(help="Likewise. Without it, the model is checked against its reference kernels.")
     ] = None,
     inputs: options.Inputs = None,
+    tokenizer: options.Tokenizer = None,
+    normalize: options.Normalize = None,
     dims: options.Dims = None,
     ranges: options.Ranges = None,
     samples: options.Samples = None,
@@ -83,7 +85,7 @@ def command(
     request = Request(
         reference,
         candidate,
-        options.feeding(inputs, dims, ranges, samples, seed),
+        options.feeding(inputs, dims, ranges, samples, seed, tokenizer, normalize),
         Tolerance(atol, rtol, min_snr, min_top1, max_kl),
         options.assignments("--pair", "REFERENCE=CANDIDATE", pair),
         signature,

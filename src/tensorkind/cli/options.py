@@ -24,6 +24,15 @@ Ranges = Annotated[
     list[str] | None,
     typer.Option("--range", metavar="[NAME=]LOW:HIGH", help="The range of generated values, or of an image's pixels."),
 ]
+Tokenizer = Annotated[
+    str | None, typer.Option(metavar="PATH", help="A tokenizer.json, or its folder, for an input of lines of text.")
+]
+Normalize = Annotated[
+    str | None,
+    typer.Option(
+        metavar="MEANS:STDS", help="For pictures: imagenet, or such as .5,.5,.5:.2,.2,.2 on pixels in 0 to 1."
+    ),
+]
 Samples = Annotated[
     int | None, typer.Option(metavar="N", help="How many samples to generate, or to take from --input.")
 ]
@@ -42,7 +51,13 @@ def assignments(flag: str, form: str, texts: list[str] | None) -> dict[str, str]
 
 
 def feeding(
-    inputs: list[str] | None, dims: list[str] | None, ranges: list[str] | None, samples: int | None, seed: int
+    inputs: list[str] | None,
+    dims: list[str] | None,
+    ranges: list[str] | None,
+    samples: int | None,
+    seed: int,
+    tokenizer: str | None,
+    normalize: str | None,
 ) -> Feeding:
     from tensorkind.checking.settings import Feeding
 
@@ -62,4 +77,4 @@ def feeding(
         except ValueError:
             raise InputError(f"--range {text}: expected [NAME=]LOW:HIGH, such as 0:255.") from None
         limits[name.strip() or None] = low, high
-    return Feeding(data, {name: int(size) for name, size in sizes.items()}, limits, samples, seed)
+    return Feeding(data, {name: int(size) for name, size in sizes.items()}, limits, samples, seed, tokenizer, normalize)

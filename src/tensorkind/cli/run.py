@@ -13,6 +13,8 @@ def command(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Such as run.safetensors or run.npz.")],
     layers: Annotated[bool, typer.Option("--layers", help="Record inner tensors too.")] = False,
     inputs: options.Inputs = None,
+    tokenizer: options.Tokenizer = None,
+    normalize: options.Normalize = None,
     dims: options.Dims = None,
     ranges: options.Ranges = None,
     samples: options.Samples = None,
@@ -26,7 +28,7 @@ def command(
     from tensorkind.reports.check.terminal import recording_report
     from tensorkind.runtimes.worker.process import DEFAULT_TIMEOUT
 
-    feeding = options.feeding(inputs, dims, ranges, samples, seed)
+    feeding = options.feeding(inputs, dims, ranges, samples, seed, tokenizer, normalize)
     seconds = DEFAULT_TIMEOUT if timeout is None else timeout
     recording = record(model, output, feeding, layers=layers, signature=signature, timeout=seconds)
     if as_json:

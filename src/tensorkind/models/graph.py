@@ -110,6 +110,7 @@ class Graph(ABC):
     signature: str | None = None
     data_files: tuple[Path, ...] = ()  # external data
     can_rewrite: bool = True  # if not, it runs only as a whole
+    has_fixed_draws: bool = False
     has_state: bool = False  # values that outlive a run
     dispensable_outputs: frozenset[str] = frozenset()  # those that an export may leave out
 
@@ -244,6 +245,11 @@ class Graph(ABC):
     @property
     def label(self) -> str:
         return self.source.label
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """All that it was read from."""
+        return (self.source.content, *self.data_files) if isinstance(self.source.content, Path) else self.data_files
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:

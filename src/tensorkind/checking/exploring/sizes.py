@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tensorkind.checking.exploring.probes import Attempt, Probe, with_few_samples
-from tensorkind.checking.exploring.reading import size_edges
 from tensorkind.checking.inputs.dataset import Dataset, build_dataset
 from tensorkind.checking.inputs.planning import Plan
+from tensorkind.checking.inputs.reach import size_edges
 from tensorkind.checking.inputs.shapes import Sizes, free_dimensions
 from tensorkind.checking.judging.parting import Aim
 from tensorkind.checking.settings import Feeding
@@ -133,9 +133,9 @@ class SizeSearch:
                     self._try(sizes)
 
     def _around(self, edge: int) -> Iterator[ByKind]:
-        """The sizes at a constant and just past it, for the likeliest kind of dimension first."""
+        """The sizes at a constant, and far enough past it to show. The likeliest kind of dimension comes first."""
         for kinds in (("past",), ("length",), ("height", "width"), ("batch",)):
-            for size in (edge, edge + 1) if any(kind in self._usual for kind in kinds) else ():
+            for size in (edge, edge + edge // 4 + 1) if any(kind in self._usual for kind in kinds) else ():
                 if kinds != ("past",):
                     yield self._small | dict.fromkeys(kinds, size) | {"past": 0}
                 elif size > (length := _DECODED if "length" in self._usual else 1):

@@ -8,10 +8,20 @@ from functools import partial
 import numpy as np
 
 from tensorkind.checking.exploring.probes import Probe
-from tensorkind.checking.exploring.reading import Reach, reach_of
 from tensorkind.checking.exploring.sizes import is_light
 from tensorkind.checking.inputs.dataset import Feed
-from tensorkind.checking.inputs.recipes import Calibrated, Indices, Mask, OneOf, Picture, Positions, Recipe, Uniform
+from tensorkind.checking.inputs.reach import Reach, reach_of
+from tensorkind.checking.inputs.recipes import (
+    Calibrated,
+    Indices,
+    Lengths,
+    Mask,
+    OneOf,
+    Picture,
+    Positions,
+    Recipe,
+    Uniform,
+)
 from tensorkind.checking.judging.parting import Aim
 from tensorkind.checking.judging.thresholds import MODERATE_MAGNITUDE
 from tensorkind.checking.measuring.precision import FULL_PRECISION
@@ -145,7 +155,7 @@ def _choices(
 
 
 def _may_be_zero(each: _Input) -> bool:
-    return not isinstance(each.recipe, Mask | Positions | OneOf)
+    return not isinstance(each.recipe, Mask | Positions | OneOf | Lengths)
 
 
 def _with_ties(each: _Input) -> Recipe | None:
@@ -246,8 +256,9 @@ def _huge(each: _Input) -> Recipe | None:
 
 
 def _sprinkled(special: Sequence[float], words: str, each: _Input) -> Recipe | None:
-    """A product would spread them over everything, and show nothing."""
-    if not (_is_scalable(each) and _is_bent(each)):
+    """A product would spread them over everything, so a model with one is asked only if it may pick them out first."""
+    is_aimed = each.meets(lambda reach: reach.is_picked_directly or (reach.is_bent_directly and not reach.is_mixed))
+    if not (_is_scalable(each) and is_aimed):
         return None
 
     def sprinkle(usual: Array, random: Random) -> Array:

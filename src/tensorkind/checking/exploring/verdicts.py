@@ -83,10 +83,13 @@ class Referee:
             failed |= {output.reference for output in result.outputs if not output.ok} & {
                 pair.reference.name for pair, gap in parting.gaps if is_gone(gap) and aim is not Aim.VALUES
             }
-        gaps = self._well_conditioned(
-            probe, [(pair, gap) for pair, gap in parting.gaps if pair.reference.name in failed]
-        )
-        return _discovery(probe, verdict, _in_words(gaps)) if gaps else None, outcome, ()
+        gaps = [(pair, gap) for pair, gap in parting.gaps if pair.reference.name in failed]
+        if sure := self._well_conditioned(probe, gaps):
+            return _discovery(probe, verdict, _in_words(sure)), outcome, ()
+        if gaps and not result.layers:
+            text = f"{_in_words(gaps)}, but rounding moves it as far there; only a look inside could tell which it is"
+            return _discovery(probe, Verdict.CLOSE, text), outcome, ()
+        return None, outcome, ()
 
     def _examined(self, probe: Probe, earlier: Inspection | None) -> Outcome:
         results = results_of(self._sides, probe.dataset.samples(range(probe.dataset.count)))

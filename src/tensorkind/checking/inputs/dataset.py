@@ -7,9 +7,11 @@ from typing import Protocol
 
 import numpy as np
 
-from tensorkind.checking.inputs.recipes import Mood, Recipe, choose_recipe
+from tensorkind.checking.inputs.preprocessing import Preprocessing
+from tensorkind.checking.inputs.recipes import Mood, Recipe, choose_recipe, table_rows
 from tensorkind.checking.inputs.shapes import MAX_GENERATED_ELEMENTS, InputSpecs, Sizes, candidate_shape, resolve
 from tensorkind.checking.inputs.supplied import Given, Slot, gather, reference_shape
+from tensorkind.checking.inputs.texts import is_text, text_supplies
 from tensorkind.checking.pairing.layouts import Shape
 from tensorkind.checking.pairing.pairs import End, Pair
 from tensorkind.checking.results import InputSummary
@@ -151,7 +153,7 @@ class Dataset:
 
 
 def slots_for(graphs: tuple[Graph, Graph], described: Sequence[InputSpecs], feeding: Feeding) -> list[Slot]:
-    slots = []
+    slots, preprocessing = [], Preprocessing.of(graphs, feeding.normalize)
     for specs in described:
         owners = graphs if specs.only is None else (graphs[specs.only],) * 2
         owned = list(zip(owners, (specs.reference, specs.candidate), strict=True))
@@ -162,7 +164,9 @@ def slots_for(graphs: tuple[Graph, Graph], described: Sequence[InputSpecs], feed
         names = tuple(dict.fromkeys(name for name in spellings if name is not None))
         # A range without a name is not meant for token ids and masks.
         general = feeding.ranges.get(None) if not pair.coarser.is_exact or len(described) == 1 else None
-        slots.append(Slot(specs, pair, names, next((feeding.ranges[n] for n in names if n in feeding.ranges), general)))
+        requested = next((feeding.ranges[name] for name in names if name in feeding.ranges), general)
+        tables = (table_rows(graph, spec.name, {}) for graph, spec in owned if feeding.tokenizer)
+        slots.append(Slot(specs, pair, names, requested, preprocessing, min(filter(None, tables), default=None)))
     known = [name for slot in slots for name in slot.names]
     for name in feeding.ranges:
         if name is not None and name not in known:
@@ -195,7 +199,13 @@ def suppliers_for(slots: Sequence[Slot], feeding: Feeding, *, splits_batches: bo
     leading = [slot.specs.reference.shape[0] for slot in slots if slot.specs.reference.shape]
     can_split = all(dim == 1 or not isinstance(dim, int) for dim in leading)
     is_pinned = any(name == "batch" or name in leading for name in feeding.dims)
-    return gather(feeding.data, slots, splits_batches=splits_batches and can_split and not is_pinned)
+    texts = [item for name, item in feeding.data if feeding.tokenizer and is_text(item)]
+    others = [(name, item) for name, item in feeding.data if not (feeding.tokenizer and is_text(item))]
+    supplies = gather(others, slots, splits_batches=splits_batches and can_split and not is_pinned)
+    if feeding.tokenizer is None:
+        return supplies
+    left = {place: slot for place, slot in enumerate(slots) if place not in supplies}
+    return {**supplies, **text_supplies(left, texts, feeding)}
 
 
 def build_dataset(
@@ -238,11 +248,16 @@ def build_dataset(
             models,
             past=kinds["past"],
             requested=slot.requested_range,
+            preprocessing=slot.preprocessing,
             mood=mood,
         )
         feeds.append(Feed(slot.specs, pair, shapes[place], recipe, has_given_range=bool(slot.requested_range)))
 
     dataset = Dataset(tuple(feeds), 1, feeding.seed, mood)
+    if feeding.normalize and not any("--normalize" in feed.summary().values for feed in feeds):
+        raise InputError(
+            "--normalize applies to pictures, but none is supplied or generated; tensors are taken as they are."
+        )
     counts = {len(supplier): supplier.label for supplier in suppliers.values() if len(supplier) > 1}
     if len(counts) > 1:
         listed = " and ".join(f"{count} in {label}" for count, label in counts.items())

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorkind.checking.inputs.preprocessing import Config, Levels, Preprocessing
 from tensorkind.checking.inputs.shapes import InputSpecs
 from tensorkind.checking.pairing.layouts import Shape
 from tensorkind.checking.pairing.pairs import Pair
@@ -15,8 +16,8 @@ from tensorkind.numerics.arrays import Array
 
 _CHANNEL_COUNTS = {1: "L", 3: "RGB", 4: "RGBA"}
 _SMALLEST_SIDE = 16
+_FILTERS = ("nearest", "Lanczos", "bilinear", "bicubic", "box", "Hamming")  # as Pillow numbers them
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R 601, as Pillow turns 8-bit colour to grey
-Levels = tuple[tuple[float, ...], tuple[float, ...], str]  # black, white, and where they come from
 
 
 @dataclass(frozen=True)
@@ -69,13 +70,23 @@ def pixel_levels(specs: InputSpecs, pair: Pair, full: int = 255) -> Levels | Non
     return ((low,), (high,), " (the calibrated range)") if math.isfinite(low) else None
 
 
-def _resampled(pixels: Array, size: tuple[int, int], channels: int) -> Array:
+def normalized(preprocessing: Preprocessing, pair: Pair, channels: int) -> Levels | None:
+    """The user's levels, if there are any."""
+    levels, name = preprocessing.levels, pair.reference.name
+    if levels and any(end.encoding.is_exact for end in pair.ends):
+        raise InputError(f"--normalize: input {name!r} takes plain pixels, which are whole numbers.")
+    if levels and len(levels[0]) not in (1, channels):
+        raise InputError(f"--normalize has {len(levels[0])} means, but input {name!r} has {channels} channel(s).")
+    return levels
+
+
+def _resampled(pixels: Array, size: tuple[int, int], channels: int, resample: int) -> Array:
     """Height x width x channels, on the pixels' own scale."""
     from PIL import Image
 
     if pixels.dtype == np.uint8:
         picture = Image.fromarray(pixels).convert(_CHANNEL_COUNTS[channels])
-        return np.atleast_3d(np.asarray(picture.resize(size, Image.Resampling.BILINEAR)))
+        return np.atleast_3d(np.asarray(picture.resize(size, resample)))
     # Pillow has no colour mode of more than 8 bits, so each channel is a picture of floats.
     planes = list(np.moveaxis(np.atleast_3d(pixels), -1, 0).astype(np.float32))
     alpha = planes.pop() if len(planes) % 2 == 0 else np.full_like(planes[0], np.iinfo(pixels.dtype).max)
@@ -83,10 +94,12 @@ def _resampled(pixels: Array, size: tuple[int, int], channels: int) -> Array:
         planes = [*planes * (3 // len(planes)), alpha][:channels]
     elif len(planes) > 1:
         planes = [np.tensordot(np.array(_LUMA, np.float32), planes, 1)]
-    return np.dstack([np.asarray(Image.fromarray(each).resize(size, Image.Resampling.BILINEAR)) for each in planes])
+    return np.dstack([np.asarray(Image.fromarray(each).resize(size, resample)) for each in planes])
 
 
-def fit_picture(pixels: Array, specs: InputSpecs, pair: Pair, requested: Range | None, file: str) -> tuple[Array, str]:
+def fit_picture(
+    pixels: Array, specs: InputSpecs, pair: Pair, requested: Range | None, preprocessing: Preprocessing, file: str
+) -> tuple[Array, str]:
     """Real values in the reference's layout, and how they were made."""
     dims = tuple(next((dim for dim in both if isinstance(dim, int)), None) for both in specs.dims() or ())
     is_plane = len(dims) == 2 and min(dim or 0 for dim in dims) > 1
@@ -97,14 +110,28 @@ def fit_picture(pixels: Array, specs: InputSpecs, pair: Pair, requested: Range |
             f"{file} is an image, but input {specs.reference.name!r} is {specs.reference}, which is not one."
         )
     batch, height, width, channels = layout.as_nhwc(tuple(dim or 0 for dim in padded))
-    order = _image_info(specs).channels or ("gray" if channels == 1 else "rgb")
-    size = (width or pixels.shape[1], height or pixels.shape[0])
-    steps = [] if size == pixels.shape[1::-1] else [f"resized to {size[0]}x{size[1]} (bilinear)"]
-    values, full = _resampled(pixels, size, channels or 3)[np.newaxis], int(np.iinfo(pixels.dtype).max)
+    config = preprocessing.config or Config(((0.0,), (1.0,), ""))
+    order = "gray" if channels == 1 else "bgr" if config.is_bgr else "rgb"
+    order = _image_info(specs).channels or order
+    whole = config.resized(*pixels.shape[1::-1])
+    size = (width or (config.crop or whole)[0], height or (config.crop or whole)[1])
+    # A crop of another size than the input's was meant for another model.
+    whole = (max(whole[0], size[0]), max(whole[1], size[1])) if config.crop == size else size
+    steps = [] if whole == pixels.shape[1::-1] else [f"resized to {whole[0]}x{whole[1]} ({_FILTERS[config.resample]})"]
+    steps += [f"cropped to {size[0]}x{size[1]}"] * (whole != size)
+    left, top = ((outer - inner) // 2 for outer, inner in zip(whole, size, strict=True))
+    values = _resampled(pixels, whole, channels or 3, config.resample)[
+        np.newaxis, top : top + size[1], left : left + size[0]
+    ]
     if order == "bgr":
         values = values[..., [2, 1, 0, 3][: values.shape[-1]]]
-    chosen: Levels | None = ((requested[0],), (requested[1],), "") if requested else pixel_levels(specs, pair, full)
-    black, white, reason = chosen or ((0.0,), (1.0,), " (--range changes that)")
+    full, is_plain = int(np.iinfo(pixels.dtype).max), any(end.encoding.is_exact for end in pair.ends)
+    configured = config.levels if preprocessing.config and not (is_plain or _image_info(specs).black) else None
+    ranged: Levels | None = requested and ((requested[0],), (requested[1],), "")
+    chosen = (
+        normalized(preprocessing, pair, values.shape[-1]) or ranged or configured or pixel_levels(specs, pair, full)
+    )
+    black, white, reason = chosen or ((0.0,), (1.0,), " (--range or --normalize changes that)")
     placed = layout.place(values.repeat(batch or 1, 0), black, white, full)
     steps += [order.upper(), "NCHW" if layout.channels_first else "NHWC"]
     steps.append(f"scaled to {min(black):.4g} to {max(white):.4g}{reason}")

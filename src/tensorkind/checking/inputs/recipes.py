@@ -9,7 +9,9 @@ from typing import Protocol
 
 import numpy as np
 
-from tensorkind.checking.inputs.images import ImageLayout, Levels, image_layout, pixel_levels
+from tensorkind.checking.inputs.images import ImageLayout, image_layout, normalized, pixel_levels
+from tensorkind.checking.inputs.preprocessing import Levels, Preprocessing
+from tensorkind.checking.inputs.reach import reach_of
 from tensorkind.checking.inputs.shapes import InputSpecs
 from tensorkind.checking.pairing.layouts import Shape
 from tensorkind.checking.pairing.pairs import Pair
@@ -23,6 +25,7 @@ from tensorkind.numerics.arrays import Array
 _STRENGTHS = (0.5, 1.0, 0.25, 0.125)
 _WORDS = ("tensor", "Kind", "", "two words", "naïve", "数値", "42", "the quick brown fox", "a", "Zebra")
 _DEEPEST_INDEX_PATH = 200
+_FEW = 8
 
 
 class Mood(Enum):
@@ -148,6 +151,21 @@ class Mask:
 
 
 @dataclass(frozen=True)
+class Lengths:
+    """Of the rows of a padded batch, of which the longest has no padding."""
+
+    longest: int
+
+    def draw(self, random: np.random.Generator, shape: Shape, sample: int) -> Array:
+        lengths = np.asarray(random.integers((self.longest + 1) // 2, self.longest, shape, endpoint=True))
+        lengths.flat[:1] = self.longest
+        return lengths
+
+    def __str__(self) -> str:
+        return f"lengths of up to {self.longest}"
+
+
+@dataclass(frozen=True)
 class OneOf:
     options: tuple[int, ...] | tuple[str, ...]
     description: str
@@ -177,6 +195,7 @@ def choose_recipe(
     *,
     past: int,
     requested: Range | None,
+    preprocessing: Preprocessing,
     mood: Mood,
 ) -> Recipe:
     """`graphs` holds each model with its name for the input and its inputs' shapes."""
@@ -205,24 +224,31 @@ def choose_recipe(
     if rows:
         return Indices(min(*rows, *(int(t.max) + 1 for t in exact), 2**62))
     if layout and all(t.bits == 8 and t.is_integer for t in exact):
-        black, white, reason = pixel_levels(specs, pair) or _PIXELS[mood]
+        black, white, reason = (
+            normalized(preprocessing, pair, layout.as_nhwc(shape)[3]) or pixel_levels(specs, pair) or _PIXELS[mood]
+        )
         return Picture(layout, black, white, reason)
     if math.isfinite(pair.limits[0]):
         return Calibrated(*pair.limits)
     if not exact:
-        return _NOISE[mood]
+        # A few numbers that set a size, as the pace of speech does, are near 1.
+        is_setting = math.prod(shape) <= _FEW and any(reach_of(g, known_as).sets_sizes for g, known_as, _ in graphs)
+        return Uniform(0.5, 1) if is_setting else _NOISE[mood]
     if any(t.kind is Kind.BOOL for t in exact):
         return OneOf((0, 1), "true and false")
     tested = [value for graph, known_as, _ in graphs for value in graph.tested_values(known_as)]
     if tested and math.prod(shape) == 1:
         return OneOf((tested[0],), f"{tested[0]}, which the model tests for")
+    lengths = [other[1] for other in graphs[0][2].values() if len(other) > 1 and other[0] == math.prod(shape)]
+    if len(shape) < 2 and lengths and lengths[0] and re.search(r"len(gth)?s?(\b|_)", words):
+        return Lengths(min(lengths[0], *(int(t.max) for t in exact)))
     narrowest = min(exact, key=lambda t: t.bits)
     if narrowest.bits <= 16:
         return Uniform(max(t.min for t in exact), min(t.max for t in exact), integers=True)
     if len(shape) > 1 and any(table_rows(graph, other, shapes) for graph, _, shapes in graphs for other in shapes):
         return Mask()  # what else accompanies token ids
     # Few integers are likely sizes or lengths, and none may be 0 in case it divides.
-    return Uniform(1, 8 if math.prod(shape) <= 8 else 100, integers=True)
+    return Uniform(1, 8 if math.prod(shape) <= _FEW else 100, integers=True)
 
 
 def table_rows(graph: Graph, name: str, input_shapes: Mapping[str, Shape]) -> int | None:

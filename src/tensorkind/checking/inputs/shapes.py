@@ -91,6 +91,14 @@ def _axis_names(specs: InputSpecs, axis: int, declared: tuple[Dim, Dim], kind: s
     return [*by_place, *(dim for dim in declared if isinstance(dim, str)), kind]
 
 
+def pinned_size(specs: InputSpecs, axis: int, requested: Mapping[str, int]) -> int | None:
+    """That of one axis, if a model or the user gives it."""
+    if not specs.dims():
+        return None
+    size, names = _axes([specs], {})[0][0][axis]
+    return size if size is not None else next((requested[name] for name in names if name in requested), None)
+
+
 def _axes(described: Sequence[InputSpecs], given: Mapping[int, Shape]) -> tuple[list[list[Axis]], dict[str, int]]:
     """Those of each input, and the sizes that a model or a supplied input pins, by name."""
     axes = []

@@ -14,6 +14,7 @@ import numpy as np
 from tensorkind.checking.encoding import Encoding
 from tensorkind.checking.inputs.folders import samples_in
 from tensorkind.checking.inputs.images import fit_picture
+from tensorkind.checking.inputs.preprocessing import Preprocessing
 from tensorkind.checking.inputs.shapes import InputSpecs, dimension_kind, fit
 from tensorkind.checking.pairing.layouts import Shape, channel_moves, reordered, squeezed
 from tensorkind.checking.pairing.pairs import Pair
@@ -66,6 +67,8 @@ class Slot:
     pair: Pair
     names: tuple[str, ...]  # on either side
     requested_range: Range | None
+    preprocessing: Preprocessing
+    rows: int | None  # of the smallest constant table that it indexes
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,9 @@ class Supply:
                 (load_flat(self.origin, slot.specs.reference), None) if is_flat else split_value(file[self.key])
             )
             if file.format is IMAGE and values.dtype.kind == "u":  # a TIFF of floats has no black and white
-                values, how = fit_picture(values, slot.specs, slot.pair, slot.requested_range, self.label)
+                values, how = fit_picture(
+                    values, slot.specs, slot.pair, slot.requested_range, slot.preprocessing, self.label
+                )
                 return Given(values[np.newaxis], None, 0, how)
         else:
             values = self.origin

@@ -44,14 +44,14 @@ def with_inspection(known: Background, pair: Pair, inspection: Inspection, untou
     is_requantized = any(each.group.pair.reference.grid.step for each in behind.values())
     plain, exposed = likeness(pair, untouched).snr_db, inspection.accumulated_db[pair.names]
     witnesses, is_decided = _before_last_step(pair, inspection)
-    statuses = frozenset(Status.ROUNDING if _is_excused_tie(each) else each.status for each in behind.values())
+    statuses = frozenset(Status.ROUNDING if each.is_excused else each.status for each in behind.values())
     witnesses = witnesses if plain < math.inf and Status.FAULT not in statuses else []  # only rounding is excused
     return replace(
         known,
         statuses=statuses,
         is_seen=all(status.is_healthy or status.is_named for status in statuses)
         and any(finding.own.is_exercised for finding in behind.values()),
-        may_flip=any(_may_flip(finding, inspection) for finding in behind.values()),
+        may_flip=any(finding.is_excused or _may_flip(finding, inspection) for finding in behind.values()),
         witnesses=[error_in(witness, inspection.seen) for witness in witnesses],
         is_decided=is_decided,
         is_ranged=is_requantized or clipping + rounding >= RANGES_SHARE * noise,
@@ -59,11 +59,6 @@ def with_inspection(known: Background, pair: Pair, inspection: Inspection, untou
         loss_db=inspection.loss_db.get(pair.reference.name, math.inf),
         exposed_gain_db=exposed - plain if exposed > plain else 0.0,
     )
-
-
-def _is_excused_tie(finding: Finding) -> bool:
-    """What follows from it is as arbitrary as what follows from a decision that rounding flips."""
-    return finding.status is Status.CLOSE and finding.remark is not None and finding.remark[0] == "tie-order"
 
 
 def _may_flip(finding: Finding, inspection: Inspection) -> bool:

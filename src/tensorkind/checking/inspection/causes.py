@@ -4,19 +4,22 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
 from tensorkind.checking.inspection.findings import ConstantFinding, Finding
+from tensorkind.checking.inspection.float64 import distances_db
 from tensorkind.checking.inspection.saturation import (
     SATURATION,
     is_gone_with_lower_codes,
     may_saturate,
     with_lower_codes,
 )
-from tensorkind.checking.judging.operators import is_wrong_gain, judge_error
+from tensorkind.checking.judging.operators import is_references_error, is_wrong_gain, judge_error
 from tensorkind.checking.judging.status import Status
+from tensorkind.checking.masks import lone_masks
 from tensorkind.checking.measuring.cuts import Cuts, Window
 from tensorkind.checking.measuring.own_error import on_common_range
 from tensorkind.checking.measuring.precision import with_bodies
@@ -32,6 +35,7 @@ from tensorkind.numerics.explain import Cause, explain
 
 _MOST_EXPLAINED = 16  # each takes several passes over its values, and a report shows fewer
 _MANY_TIES = 0.01  # of the values; fewer show no rule
+_REFERENCES = Cause("reference", "the reference is the inexact one: the candidate gives what it would in float64")
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Explanation:
     example: Example | None = None
     culprit: Operator | None = None  # if the evidence singles out one of the group's operators
     is_inner: bool = False  # the culprit lies in a body
+    float64_db: tuple[float, float] | None = None  # each side's SNR against the reference's operator in float64
+    is_references: bool = False  # the candidate is right, and the difference is the reference's own error
 
 
 def causes_in(pair: Pair, samples: Sequence[tuple[Array, Array]]) -> list[Cause]:
@@ -49,6 +55,11 @@ def causes_in(pair: Pair, samples: Sequence[tuple[Array, Array]]) -> list[Cause]
     def of(actual: Array, expected: Array) -> tuple[Cause, ...]:
         return explain(actual, expected, step=pair.coarser.step or None, limits=limits)
 
+    for whose, sides in (("candidate", samples), ("reference", [sample[::-1] for sample in samples])):
+        if all(counts := [lone_masks(*sample) for sample in sides if sample[1].dtype.kind == "f"]) and counts:
+            return [
+                Cause("mask", f"only the {whose} masks {sum(counts):,} of {sum(a.size for a, _ in samples):,} values")
+            ]
     if len(samples) == 1:
         return list(of(*samples[0]))
     is_joinable = len({actual.shape[1:] for actual, _ in samples}) == 1
@@ -67,11 +78,15 @@ def explanations(findings: Sequence[Finding], pairs: Sequence[Pair], cuts: Cuts)
     found = {}
     for finding in findings:
         pair = finding.group.pair
-        by_values, worst = shown.get(pair.names, ([], None))
+        by_values = shown.get(pair.names, Explanation())
         if finding.status.is_named:
-            found[pair.names] = _explanation(finding, by_values, worst, cuts.structures)
+            explanation = _explanation(finding, by_values.causes, by_values.example, cuts.structures)
+            causes = [_REFERENCES] if by_values.is_references else list(explanation.causes)
+            found[pair.names] = replace(
+                by_values, causes=tuple(causes), culprit=explanation.culprit, is_inner=explanation.is_inner
+            )
         else:
-            causes = [cause for cause in by_values if cause.kind in ("ties", "truncation")]
+            causes = [cause for cause in by_values.causes if cause.kind in ("ties", "truncation")]
             if full := sum(finding.rounding.full_channels):
                 text = f"in {full} of its channels the bias all but fills the integer accumulator, which may overflow"
                 causes.append(Cause("accumulator", text))
@@ -112,7 +127,7 @@ def _examples(findings: Sequence[Finding], window: Window, cuts: Cuts) -> dict[N
 
 def _by_values(
     findings: Mapping[Names, Finding], pairs: Sequence[Pair], cuts: Cuts
-) -> Iterator[tuple[Names, tuple[list[Cause], Example | None]]]:
+) -> Iterator[tuple[Names, Explanation]]:
     """What these groups' values bear out, and each one's worst sample."""
     scratch = Scratch()
     for window in cuts.windows([finding.group for finding in findings.values()], pairs):
@@ -124,8 +139,23 @@ def _by_values(
                 halved = _examples([finding], with_lower_codes(window, finding.group, cuts), cuts)[names]
                 causes = [SATURATION] if is_gone_with_lower_codes(samples, halved) else causes
             worst = max(samples, key=lambda each: compare(each.actual, each.expected).error_energy, default=None)
-            yield names, (causes, _kept(worst, scratch) if worst and finding.status.is_named else None)
+            found = Explanation(tuple(causes))
+            if worst and finding.status.is_named:
+                found = _with_float64(replace(found, example=_kept(worst, scratch)), finding, worst, samples, cuts)
+            yield names, found
             del samples[:], worst
+
+
+def _with_float64(
+    found: Explanation, finding: Finding, worst: Example, samples: Sequence[Example], cuts: Cuts
+) -> Explanation:
+    """The worst sample gives the figures, but it takes every sample to clear the candidate."""
+    graph, eps = cuts.structures[0].graph, finding.group.pair.candidate.grid.eps
+    distances = distances_db(finding, worst, graph)
+    is_open = not (finding.remark or finding.own.overflowed or any(each.status.is_named for each in finding.constants))
+    each_sample = chain([distances], (distances_db(finding, each, graph) for each in samples if each is not worst))
+    is_cleared = is_open and all(each and is_references_error(each, eps) for each in each_sample)
+    return replace(found, float64_db=distances, is_references=is_cleared)
 
 
 def _kept(example: Example, scratch: Scratch) -> Example:
@@ -137,7 +167,7 @@ def _kept(example: Example, scratch: Scratch) -> Example:
 
 
 def _explanation(
-    finding: Finding, by_values: list[Cause], example: Example | None, structures: Structures
+    finding: Finding, by_values: Sequence[Cause], example: Example | None, structures: Structures
 ) -> Explanation:
     own, pair = finding.own, finding.group.pair
     if finding.chance:

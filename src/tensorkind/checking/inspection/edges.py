@@ -18,7 +18,9 @@ def with_edge_cases(findings: Mapping[Names, Finding], *, is_invented: bool) -> 
             continue
         if is_order_of_ties(finding.own, finding.rounding):
             remark = ("tie-order", "the two sides differ only in how they break a tie between equal values")
-            found[names] = replace(finding, status=Status.CLOSE if is_invented else Status.FAULT, remark=remark)
+            found[names] = replace(
+                finding, status=Status.CLOSE if is_invented else Status.FAULT, remark=remark, is_excused=is_invented
+            )
         elif finding.own.nonfinite and (origin := _origin_of_nan(finding, findings)):
             guards = [(side, span) for side, span in enumerate(finding.group.spans) if "isnan" in span.kinds]
             whose = f"the {('reference', 'candidate')[guards[0][0]]}" if len(guards) == 1 else "one side"

@@ -41,6 +41,7 @@ class Finding:
     has_weights: bool
     chance: tuple[int, Operator] | None = None  # a side that alone draws random numbers here, and its operator
     remark: tuple[str, str] | None = None  # the kind and the text of a cause that is known without values
+    is_excused: bool = False  # it is close, but as blameless as rounding: a tie, or the reference's own error
     is_fused: bool = False  # its error is that in the whole model; alone it has none
     is_blamed_for_later: bool = False  # its error is that of a later operator, to which it passed NaN
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
+from tensorkind.checking.encoding import Encoding
 from tensorkind.checking.inspection.findings import Finding
 from tensorkind.checking.judging.operators import has_moved, is_fused_fault, is_hidden_by_cutting, is_hidden_by_exposing
 from tensorkind.checking.judging.status import Status
@@ -96,7 +97,12 @@ def _by_exposing(
                 fused.append(graph.producers[name])
     read = [r.names[side] for r in finding.group.reads if r.names[side] in by_name]
     before = min((_snr_db(moved(name)) for name in read), default=math.inf)
-    return _as_fault(finding, side, moved(last), before, sorted(fused, key=lambda operator: operator.index))
+    # A fused kernel may leave out a rounding on the way, which moves its result by up to half of that step.
+    specs = (graph.specs.get(name) for operator in fused for name in operator.outputs)
+    step = max((Encoding.of(spec).step for spec in specs if spec), default=0)
+    if (found := moved(last)) is not None and found.error_energy < found.count * (step / 2) ** 2:
+        return None
+    return _as_fault(finding, side, found, before, sorted(fused, key=lambda operator: operator.index))
 
 
 def _by_cutting(findings: Findings, accumulated: Mapping[Names, float], cuts: Cuts) -> Iterator[Finding]:
@@ -132,7 +138,7 @@ def _as_fault(
     if not is_fused_fault(_snr_db(moved), before_db, finding.own, finding.rounding):
         return None
     own = replace(finding.own, shape_conflict=True)
-    if moved:
+    if moved is not None:
         own = replace(
             finding.own,
             signal=Energy(moved.signal_energy, finding.own.signal.peak),

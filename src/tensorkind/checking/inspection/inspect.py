@@ -85,6 +85,8 @@ def inspect(
             else fault
         )
     explained = explanations(list(findings.values()), pairs, cuts)
+    cleared = (names for names, explanation in explained.items() if explanation.is_references)
+    findings |= {names: replace(findings[names], status=Status.CLOSE, is_excused=True) for names in cleared}
 
     ranges = range_uses(inputs, [finding.group for finding in findings.values()], cuts)
     ruined = [

@@ -43,6 +43,8 @@ def layers_of(inspection: Inspection) -> Iterator[Layer]:
             clipped_share=clipped.get(names, 0.0),
             module=next((each.module for each in origins if each.module), None),
             source=next((each.source for each in origins if each.source), None),
+            reference_float64_db=explanation.float64_db and explanation.float64_db[0],
+            candidate_float64_db=explanation.float64_db and explanation.float64_db[1],
             causes=explanation.causes,
             example=explanation.example,
         )

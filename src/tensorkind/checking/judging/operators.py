@@ -46,7 +46,7 @@ def _before_rounding(energy: Energy, count: int, step: float) -> float:
 
 def _may_flip(own: OwnError, rounding: Rounding) -> bool:
     """Rounding flips no decision on equal values, and few if only one side computes what it decides on."""
-    flips = own.residual.total / own.residual.peak**2 if own.residual.peak else 0
+    flips = own.residual.total / own.residual.peak / own.residual.peak if own.residual.peak else 0
     is_rare = flips <= limit.FLIPPED_VALUES + limit.FLIPPED_SHARE * own.values
     return rounding.jumps and rounding.exact_deciders <= is_rare
 
@@ -135,6 +135,16 @@ def is_order_of_ties(own: OwnError, rounding: Rounding) -> bool:
     """Whether a sort's error is gone once no two of its inputs are equal."""
     is_broken = own.nonfinite or own.shape_conflict or own.overflowed
     return not is_broken and own.untied is not None and decibels(own.error.total, own.untied.total) >= limit.FUSED_DB
+
+
+def is_references_error(distances_db: tuple[float, float], eps: float) -> bool:
+    """Whether the candidate is as near to float64 as its own type allows, and the difference the reference's doing.
+
+    `eps` is that type's spacing.
+    """
+    ours, theirs = distances_db
+    floor = min(limit.SLIGHT_DB, decibels(1, (limit.NARROW_FLOAT_ULPS * eps) ** 2))
+    return theirs >= floor and theirs > ours + limit.FUSED_DB
 
 
 def is_hidden_by_exposing(plain_db: float, exposed_db: float) -> bool:

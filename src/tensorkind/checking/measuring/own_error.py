@@ -13,6 +13,7 @@ from functools import cache, partial
 
 import numpy as np
 
+from tensorkind.checking.encoding import Encoding
 from tensorkind.checking.masks import without_masks
 from tensorkind.checking.measuring.cuts import Cuts, Run, Window
 from tensorkind.checking.measuring.figures import Energy, OwnError, Rounding
@@ -41,6 +42,7 @@ def on_common_range(pair: Pair, results: Results, spared: Sequence[bool] = ()) -
     The channels marked in `spared` are taken as equal.
     """
     aligned = pair.aligned(results[0][pair.names[0]], results[1][pair.names[1]])
+    aligned = aligned and (pair.by_channel(aligned[0], Encoding.clipped), pair.by_channel(aligned[1], Encoding.clipped))
     for axis in range(aligned[0].ndim) if aligned and spared else ():
         assert aligned
         if aligned[0].shape[axis] == len(spared):

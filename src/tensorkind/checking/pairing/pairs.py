@@ -1,6 +1,7 @@
 """A tensor of the reference and its counterpart in the candidate, and how values get from one to the other."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,7 +11,7 @@ from tensorkind.checking.encoding import Encoding, grid_of
 from tensorkind.checking.pairing.layouts import Axes, Shape, reordered
 from tensorkind.checking.sketch import SKETCH_SIZE, Sketch, sampled
 from tensorkind.dtypes import Kind, dtype
-from tensorkind.models.graph import Graph
+from tensorkind.models.graph import Graph, Role
 from tensorkind.numerics.arrays import Array
 
 Names = tuple[str, str]
@@ -21,6 +22,7 @@ class End:
     name: str
     encoding: Encoding
     grid: Encoding  # see grid_of
+    channels: Encoding | None = None  # what it has just been dequantised from, if that has a scale for each channel
 
     @classmethod
     def of(cls, graph: Graph, name: str, example: Array | Sketch | None = None) -> "End":
@@ -28,7 +30,11 @@ class End:
         spec = graph.specs.get(name)
         element = graph.specs[name].dtype if example is None else dtype(example.dtype)
         encoding = Encoding(element, spec.quantization if spec else None)
-        return cls(name, encoding, grid_of(graph, name, encoding))
+        writer = graph.producers.get(name)
+        codes = graph.specs.get(writer.inputs[0]) if writer and writer.role is Role.CONVERT and writer.inputs else None
+        scales = codes and codes.dtype.is_integer and element.is_float and codes.quantization
+        channels = Encoding.of(codes) if codes and scales and scales.axis is not None else None
+        return cls(name, encoding, grid_of(graph, name, encoding), channels)
 
     def sampled(self, stored: Array | Sketch, axes: Axes, count: int = SKETCH_SIZE) -> Array | None:
         """Real values, from the places that a sketch keeps."""
@@ -93,8 +99,17 @@ class Pair:
         axes = self.axes and (0, *(axis + 1 for axis in self.axes))
         return Pair(ours, theirs, axes, self.reshape and ((count, *self.reshape[0]), (count, *self.reshape[1])))
 
+    def by_channel(self, real: Array, change: Callable[[Encoding, Array], Array]) -> Array:
+        """Values in the candidate's layout, changed by each side's scales for single channels, if it has any."""
+        if (ours := self.reference.channels) and ours != self.candidate.channels:
+            real = self.lay_out(change(ours, self.lay_back(real)))
+        return change(theirs, real) if (theirs := self.candidate.channels) and theirs != ours else real
+
     def shared(self, stored: Array) -> Array:
         """The reference's tensor, moved to the nearest values that the candidate can hold too."""
+        if self.candidate.channels not in (None, self.reference.channels):
+            real = self.lay_out(self.reference.encoding.real(stored))
+            return self.reference.encoding.store(self.lay_back(self.by_channel(real, Encoding.rounded)))
         if self.reference.grid == self.candidate.grid or self.coarser.is_exact:
             return stored
         real = self.reference.encoding.real(stored)

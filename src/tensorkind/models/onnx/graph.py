@@ -75,6 +75,22 @@ class OnnxGraph(Graph):
         proto = schema.ModelProto.FromString(flat.SerializeToString())
         return graph_of(replace(self.model, proto=proto), self.source.content)
 
+    def with_fixed_draws(self) -> Graph | None:
+        from tensorkind.models.onnx.draws import with_fixed_draws
+
+        if not (proto := with_fixed_draws(self.model.proto)):
+            return None
+        fixed = graph_of(replace(self.model, proto=proto), proto.SerializeToString())
+        return replace(
+            fixed, source=replace(fixed.source, folder=self.model.folder), data_files=self.files, has_fixed_draws=True
+        )
+
+    def in_float64(self, output: str, fed: Mapping[str, NDArray[Any]]) -> NDArray[Any] | None:
+        from tensorkind.models.onnx.float64 import in_float64
+
+        cuts = {name: TensorSpec(dtype(values.dtype), values.shape) for name, values in fed.items()}
+        return in_float64(self.rewrite([output], cuts, standalone=True).read(), fed)
+
     def slot(self, name: str) -> Hashable:
         writer = self.producers.get(name)
         return None if writer and not self.nodes[writer.index].attribute[0].HasField("t") else name

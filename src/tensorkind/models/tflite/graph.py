@@ -13,6 +13,7 @@ from tensorkind.dtypes import DType, TensorSpec
 from tensorkind.errors import FileError, InputError, suggest
 from tensorkind.models.graph import Graph, Operator, Role, Source, role_table
 from tensorkind.models.tflite.composites import inline_composites
+from tensorkind.models.tflite.draws import with_fixed_draws
 from tensorkind.models.tflite.metadata import image_inputs
 from tensorkind.models.tflite.parser import TfliteModel, decoding, items, operator_type, read_tflite_model, schema, text
 from tensorkind.models.tflite.quantization import scale_details
@@ -86,6 +87,13 @@ class TfliteGraph(Graph):
         with decoding(self.label):
             flat = inline_composites(self.model, self.source.binding.subgraph)
             return self if flat is self.model else _graph(flat, self.source.content, self.signature)
+
+    def with_fixed_draws(self) -> Graph | None:
+        with decoding(self.label):
+            if not (model := with_fixed_draws(self.model, self.source.binding.subgraph)):
+                return None
+            fixed = _graph(replace(model, data_files=()), model.serialize(model.tree), self.signature)
+        return replace(fixed, data_files=self.files, has_fixed_draws=True)
 
     def slot(self, name: str) -> Hashable:
         return self.source.binding.subgraph, self.indices[name]

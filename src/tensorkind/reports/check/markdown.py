@@ -26,18 +26,19 @@ def _table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) ->
 
 
 def _layers(title: str, layers: Sequence[Layer], label: Labels) -> list[str]:
+    has_origins = any(map(words.origin, layers))
     rows = (
         (
+            *[words.origin(layer)] * has_origins,
             layer.op,
             label(layer.candidate),
-            words.decibels(layer.snr_db),
-            words.decibels(layer.explained_snr_db),
-            words.number(layer.max_abs_error),
-            "; ".join(c.text for c in layer.causes[:2]),
+            *words.own_error(layer),
+            "; ".join(filter(None, (*(cause.text for cause in layer.causes[:2]), words.against_float64(layer)))),
         )
         for layer in layers
     )
-    return _table(title, ("Operator", "Writes", "Own SNR", "Rounding explains", "Max error", "Likely cause"), rows)
+    headers = ("Operator", "Writes", "Own SNR", "Rounding explains", "Max error", "Likely cause")
+    return _table(title, (*["Module"] * has_origins, *headers), rows)
 
 
 def check_markdown(result: Result) -> str:

@@ -105,14 +105,17 @@ def _outputs(result: Result) -> list[RenderableType]:
 
 
 def _layer_table(layers: Sequence[Layer], label: Labels) -> Table:
-    rows = table("", "operator", "writes", ">own SNR", ">rounding", ">max error")
-    rows.columns[2].overflow = "ellipsis"
-    for layer in layers:
+    has_modules = any(layer.module for layer in layers)
+    rows = table("", *["module"] * has_modules, "operator", "writes", ">own SNR", ">rounding", ">max error")
+    rows.columns[2 + has_modules].overflow = "ellipsis"
+    for place, layer in enumerate(layers):
+        is_same = place > 0 and layers[place - 1].module == layer.module and not layer.status.is_named
         mark, style = _MARKS.get(layer.status, ("", ""))
         clipped = f" ({layer.clipped_share:.1%} clipped)" if layer.clipped_share >= 0.001 else ""
         figures = words.own_error(layer)
         rows.add_row(
             mark,
+            *[shorten("" if is_same else layer.module or "", 40)] * has_modules,
             shorten(layer.op, 24),
             label(layer.candidate),
             *figures[:2],
@@ -120,6 +123,22 @@ def _layer_table(layers: Sequence[Layer], label: Labels) -> Table:
             style=style,
         )
     return rows
+
+
+def _details(faults: Sequence[Layer], label: Labels, causes: int) -> list[Text]:
+    lines = []
+    for fault in faults:
+        said = [
+            *(cause.text for cause in fault.causes[:causes]),
+            words.grouping(fault) * (causes > 1),
+            words.against_float64(fault),
+        ]
+        if any(said) or fault.source:
+            subject = (
+                words.origin(fault) if fault.module else " ".join(filter(None, (label(fault.candidate), fault.source)))
+            )
+            lines.append(Text(printable(": ".join(filter(None, (subject, "; ".join(filter(None, said))))))))
+    return lines
 
 
 def _operators(result: Result) -> Iterator[RenderableType]:
@@ -143,7 +162,7 @@ def _operators(result: Result) -> Iterator[RenderableType]:
     elif faults[0].status is Status.CLOSE:
         worst = sorted(faults, key=lambda layer: layer.snr_db - layer.explained_snr_db)[:_MOST_CLOSE]
         shown = [layer for layer in faults if layer in worst]
-        hints = [Text(printable(f"{label(worst[0].candidate)}: {cause.text}")) for cause in worst[0].causes[:1]]
+        hints = _details(worst[:1], label, 1)
         yield from _section(
             "Operators beyond rounding", _layer_table(shown, label), *hints, *_more(len(faults) - len(shown))
         )
@@ -154,11 +173,7 @@ def _operators(result: Result) -> Iterator[RenderableType]:
             reader = next((layer.candidate for layer in result.layers if fault.candidate in layer.reads), "")
             names |= {*fault.reads[:1], reader}
         nearby = [layer for layer in result.layers if layer.candidate in names]
-        details = [
-            Text(printable(f"{label(fault.candidate)}: {'; '.join(said)}"))
-            for fault in shown
-            if (said := list(filter(None, (*(cause.text for cause in fault.causes[:2]), words.grouping(fault)))))
-        ]
+        details = _details(shown, label, 2)
         lesser = len(result.with_status(Status.CLOSE))
         details += [Text(f"{counted(lesser, 'other operator')} somewhat beyond rounding", "dim")] if lesser else []
         yield from _section(

@@ -32,7 +32,23 @@ def interval(ends: tuple[float, float]) -> str:
 
 def place(layer: Layer, label: Labels) -> str:
     within = f" (inside {label(layer.candidate)})" if layer.inner else ""
+    if layer.module:
+        return f"{shorten(layer.op)} in {shorten(layer.module, 60)}" + (
+            f" ({shorten(layer.source)})" if layer.source else ""
+        )
     return f"{shorten(layer.op)} at {label(layer.inner or layer.candidate)}{within}"
+
+
+def origin(layer: Layer) -> str:
+    """Its module and line, as far as they are known."""
+    return ", ".join(filter(None, (layer.module, layer.source)))
+
+
+def against_float64(layer: Layer) -> str:
+    if layer.reference_float64_db is None:
+        return ""
+    ours, theirs = decibels(layer.reference_float64_db), decibels(layer.candidate_float64_db)
+    return f"against float64, reference {ours} and candidate {theirs}"
 
 
 def own_error(layer: Layer) -> tuple[str, str, str]:

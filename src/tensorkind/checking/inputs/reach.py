@@ -54,6 +54,7 @@ class Reach:
     edges: set[float] = field(default_factory=set)  # the constants that they are clamped to or compared with
     direct_edges: set[float] = field(default_factory=set)
     is_bent_directly: bool = False  # by anything that is not linear
+    is_picked_directly: bool = False  # by a comparison, a clamp or a test for NaN
     is_decided_on: bool = False
     is_mixed: bool = False
     sets_sizes: bool = False
@@ -92,6 +93,8 @@ def _add(reach: Reach, graph: Graph, operator: Operator, *, is_direct: bool) -> 
     reach.edges |= edges
     reach.direct_edges |= edges if is_direct else set()
     reach.is_bent_directly |= is_direct and (is_truncated or not is_plain)
+    is_picking = operator.role is Role.DISCRETE or bool(operator.bounds) or _compares(operator)
+    reach.is_picked_directly |= is_direct and (is_picking or operator.kind in ("isnan", "isinf"))
     reach.is_decided_on |= operator.role is Role.DISCRETE
     reach.is_mixed |= operator.role in PRODUCTS
     is_table = operator.role is Role.LOOKUP and bool(operator.inputs) and operator.inputs[0] not in graph.activations
