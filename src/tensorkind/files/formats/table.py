@@ -54,6 +54,7 @@ _NOTES_OR_NUMBERS = rb"# tensorkind: |(?:[^\n]*\n)?\s*[-+\d.ni][-+\d\s.,;eEnaif]
 _TENSOR_OR_NUMBERS = rb'\s*(?:\[[\s\[]*[-\d]|\{\s*\}|\{.*"(?:dims"\s*:\s*\[|data"\s*:\s*\[[-\d\s]|__metadata__"))'
 _DIMS_THEN_TYPE = rb"(?:\x08[\x80-\xff]*[\x00-\x7f])*\x10"
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".webp", ".tif", ".tiff", ".gif")
+_C_SUFFIXES = (".c", ".cc", ".cpp", ".h", ".hpp", ".inc")
 RAW = Format("raw", "files.formats.raw", (".bin", ".raw", ".dat"), single=True, begins=_NO_OTHER_FORMAT)
 TEXT = Format("text", "files.formats.delimited", (".csv", ".tsv", ".txt"), single=True, begins=_NOTES_OR_NUMBERS)
 IMAGE = Format("image", "files.formats.image", _IMAGE_SUFFIXES, writes=False, single=True)
@@ -72,8 +73,11 @@ FORMATS = (
     Format("JSON", "files.formats.ort_json", (".json", ".jsonc"), begins=_TENSOR_OR_NUMBERS),
     Format("ONNX model", "models.onnx.weights", (".onnx",), writes=False, model=True),
     Format("TFLite model", "models.tflite.weights", (".tflite",), writes=False, model=True),
+    Format("OpenVINO model", "models.weights", (".xml",), writes=False, model=True),
+    Format("ExecuTorch model", "models.weights", (".pte",), writes=False, model=True),
     IMAGE,
     Format("C header", "files.formats.c_header", (".h", ".hpp"), reads=False, begins=rb"/\* Written by tensorkind"),
+    Format("TFLite model in C", "models.tflite.weights", _C_SUFFIXES, writes=False, model=True),
 )
 _PICKLES = (".pkl", ".pickle")
 # How the formats begin that are often named as raw files are. torch.save has written two kinds of file.
@@ -93,12 +97,12 @@ def for_reading(path: Path) -> Format:
         if any(path.glob("*.safetensors*")):
             return SHARDED
         return TORCH_SHARDED if any(path.glob("pytorch_model*.bin*")) else DATA_SET
-    found = by_suffix(path)
+    found = next((known for known in FORMATS if known.reads and path.name.lower().endswith(known.suffixes)), None)
     if found is RAW:
         with path.open("rb") as file:
             head = file.read(512)
         return next((other for other, begins in _NOT_RAW.items() if re.match(begins, head, re.DOTALL)), RAW)
-    if found and found.reads:
+    if found:
         return found
     if path.suffix.lower() in _PICKLES:
         raise FileError(
