@@ -209,7 +209,7 @@ def test_any_damage_to_a_header_is_read_or_refused():
 
 def test_a_format_without_a_decoder_is_listed_but_not_read():
     file = tk.load(write("a.gguf", {"w": np.zeros((1, 292), np.uint8)}, "Q8_K"))
-    assert listing_document(file, values=False)["tensors"][0]["shape"] == [1, 256]
+    assert listing_document(file)["tensors"][0]["shape"] == [1, 256]
     with pytest.raises(tk.Error, match=r"a.gguf: tensor 'w' is Q8_K.*cannot dequantise"):
         file["w"]
 

@@ -150,6 +150,13 @@ def test_globs_match_either_name():
     assert len(tk.diff("a.safetensors", "b.gguf", include=["blk.1.*"], exclude=["*q_proj*"]).tensors) == 5
 
 
+def test_what_cannot_be_retraced_is_said():
+    checkpoint, converted = llama()
+    assert "itself quantised" in diff(checkpoint | {f"{UP}_scale_inv": weights(1)}, converted).doubt
+    converted["blk.0.attn_qkv.weight"] = np.concatenate([converted.pop(f"blk.0.attn_{n}.weight") for n in "qkv"])
+    assert diff(checkpoint, converted).verdict == "inconclusive"
+
+
 def test_an_unknown_architecture_is_never_a_pass(cli):
     diff({Q: weights(WIDTH, WIDTH)}, {"blk.1.attn_q.weight": weights(WIDTH, WIDTH)}, "Q8_0", "deci")
     done = cli("diff", "a.safetensors", "b.gguf")

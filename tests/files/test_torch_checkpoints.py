@@ -19,10 +19,10 @@ torch = pytest.importorskip("torch")
 def test_nested_state_with_shared_storage(path, options):
     base = torch.arange(24.0).reshape(4, 6)
     model = {"w": torch.nn.Parameter(base), "view": base.T[1::2], "wide": base[0].expand(3, 6), "n": torch.tensor(7)}
-    torch.save({"model": model, "state": {0: [base[:0]]}, "epoch": 3}, path, **options)
+    torch.save({"model": model, "state": {0: [base[:0]]}, "epoch": 3, "betas": (0.9, 1)}, path, **options)
     file = tk.load(path)
     assert list(file) == ["model.w", "model.view", "model.wide", "model.n", "state.0.0"]
-    assert file.metadata == {"epoch": "3"}
+    assert file.metadata == {"epoch": "3", "betas": "(0.9, 1)"}
     for name, tensor in model.items():
         np.testing.assert_array_equal(file[f"model.{name}"], tensor.detach().numpy(), strict=True)
     tk.convert(path, "b.safetensors")
@@ -68,11 +68,24 @@ def test_a_bin_file_is_a_checkpoint_only_if_it_begins_as_one():
 
 
 def test_an_archive_that_was_zipped_anew():
-    torch.save({"w": torch.arange(1000.0)}, "a.pt")
+    torch.save({"w": torch.arange(1e6)}, "a.pt")
     with zipfile.ZipFile("a.pt") as old, zipfile.ZipFile("b.pt", "w", zipfile.ZIP_DEFLATED) as new:
         for name in old.namelist():
             new.writestr(name, old.read(name))
-    assert np.array_equal(tk.load("b.pt")["w"], np.arange(1000))
+    assert np.array_equal(tk.load("b.pt")["w"], np.arange(1e6))
+
+
+@pytest.mark.parametrize("size", [4, 1_000_000])
+def test_a_rewritten_file_never_gives_other_values(size):
+    torch.save({"w": torch.ones(size)}, "a.pt")
+    assert not tk.load("a.pt", mmap=True)["w"].flags.writeable
+    file = tk.load("a.pt")
+    torch.save({"w": torch.zeros(size + 100)}, "a.pt")
+    if size > 4:
+        with pytest.raises(tk.Error, match="has changed"):
+            file["w"]
+    else:
+        assert file["w"].all()
 
 
 class MakesAFolder:
@@ -91,9 +104,9 @@ def test_a_file_never_runs_code(options, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore")
 def test_refusals_name_the_cause():
-    endless = []
+    endless, vast = [], [[["x" * 100_000] * 100] * 100] * 100
     endless.append(endless)
-    causes = {"Linear": torch.nn.Linear(1, 1), "sparse": torch.eye(2).to_sparse(), "nested": endless}
+    causes = {"Linear": torch.nn.Linear(1, 1), "sparse": torch.eye(2).to_sparse(), "nested": endless, "limit": vast}
     for cause, content in (causes | {"meta": torch.empty(1, device="meta")}).items():
         torch.save(content, "a.pt")
         with pytest.raises(tk.Error, match=cause):

@@ -86,6 +86,7 @@ class Blocks:
     format: str  # ggml's name for it
     length: int  # the values in a block
     stored: Tensor  # a row of uint8 for each block
+    is_readable: bool  # whether the format can be dequantised
 
 
 # Never changed in place, but not frozen: that would triple the cost of making one, and a file may hold a million.

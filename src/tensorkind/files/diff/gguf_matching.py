@@ -69,10 +69,6 @@ def match(
     pairs = [link.pair(flipped=flipped) for link in links if is_chosen(link.expected.name, link.stored.name)]
     alone = [[name for name in side if is_chosen(name)] for side in (unused, unmade)]
     only_in_a, only_in_b = alone[::-1] if flipped else alone
-    doubt = (
-        f"What the converter does to a {architecture!r:.40} model is not known here. Tensors were compared as they "
-        "stand, so a difference may be intended, and equal tensors may lack a change that llama.cpp needs."
-    )
     return Matching(
         pairs,
         only_in_a,
@@ -80,7 +76,7 @@ def match(
         converter.explain,
         converted=True,
         notes=tuple(converter.notes),
-        doubt=None if architecture in TRANSFORMS else doubt,
+        doubt=architectures.doubt(architecture, unused, unmade),
     )
 
 

@@ -8,20 +8,20 @@ import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from importlib import import_module
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from tensorkind.dtypes import SCALARS, Quantization
 from tensorkind.errors import DTypeError, InputError
+from tensorkind.files.buffers import MAP_FROM
 from tensorkind.files.limits import MAX_NESTING, check_header_size, checked_shape, refuse_lfs_pointer, subject
 from tensorkind.files.tensors import Contents, Hint, Tensor
+from tensorkind.numerics.arrays import as_array
 from tensorkind.numerics.quantized import Quantized
 
 # Before this release, a crafted file could get past weights_only.
 _SAFE_FROM = "2.10"
-# A pickle can hold one container many times over, so a small file can spell out any number of entries.
-MAX_ENTRIES = 2_000_000
+_ENTRY_BYTES = 100  # about what one takes in a safetensors header
 _PLAIN = (str, int, float, complex, type(None))
 
 
@@ -31,14 +31,18 @@ def read(path: Path, hint: Hint) -> Contents:
     refuse_lfs_pointer(head)
     if not head.startswith((b"PK", b"\x80")):
         raise InputError("it is neither a zip archive nor a pickle, so torch.save did not write it")
-    mappable = head.startswith(b"PK") and _is_mappable(path)
+    mappable = head.startswith(b"PK") and _is_mappable(path) and path.stat().st_size >= MAP_FROM
     torch = _import_torch()
-    entries = list(islice(_entries(_load(torch, path, mappable), "", 0), MAX_ENTRIES + 1))
-    if len(entries) > MAX_ENTRIES:
-        raise InputError(f"it has more than {MAX_ENTRIES:,} entries")
-    tensors = [_tensor(torch, name, value) for name, value in entries if isinstance(value, torch.Tensor)]
-    others = (torch.dtype, torch.device, *_PLAIN)
-    metadata = {name: str(value) for name, value in entries if isinstance(value, others)}
+    tensors, metadata, size = [], {}, 0
+    for name, value in _entries(_load(torch, path, mappable), "", 0):
+        text = str(value) if isinstance(value, (*_PLAIN, torch.dtype, torch.device)) or _is_numbers(value) else None
+        # A pickle can hold one container many times over, so a small file can spell out any number of entries.
+        size += len(name) + len(text or "") + _ENTRY_BYTES
+        check_header_size(size, "the list of its entries")
+        if isinstance(value, torch.Tensor):
+            tensors.append(_tensor(torch, name, value))
+        elif text is not None:
+            metadata[name] = text
     return Contents(tensors, metadata, in_memory=not mappable)
 
 
@@ -89,10 +93,14 @@ def _entries(value: object, name: str, depth: int) -> Iterator[tuple[str, object
     if depth > MAX_NESTING:
         raise RecursionError
     yield name, value
-    if isinstance(value, Mapping | list | tuple):
+    if isinstance(value, Mapping | list | tuple) and not _is_numbers(value):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             part = str(key) if isinstance(key, _PLAIN) else reprlib.repr(key)
             yield from _entries(item, f"{name}.{part}" if name else part, depth + 1)
+
+
+def _is_numbers(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, int | float) for item in value)
 
 
 def _tensor(torch: Any, name: str, value: Any) -> Tensor:
@@ -108,7 +116,9 @@ def _tensor(torch: Any, name: str, value: Any) -> Tensor:
     try:
         if value.dtype in (torch.qint8, torch.quint8, torch.qint32):
             return Tensor.of(name, Quantized(value.int_repr().numpy(), _quantization(torch, value)))
-        return Tensor.of(name, value)
+        array = as_array(value)
+        array.flags.writeable = False
+        return Tensor.of(name, array)
     except (InputError, DTypeError):
         raise InputError(
             f"{subject(name)} is a {type(value).__name__} of {value.dtype}, which cannot be read"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -94,7 +94,28 @@ BUFFERS = re.compile(r"(?:\.(?:attn|attention)\.(?:masked_)?bias|rotary_emb\.inv
 LEFT_OUT = re.compile(
     r"(?:^|\.)(?:visual|vision_\w+|audio_\w+|\w*projector|connector)\.|^(?:\w+\.)?pooler\.dense\.|^cls\.|^vocab_"
 )
+_QUANTISED = re.compile(r"\.(?:qweight|weight_packed|weight_scale\w*|weight\.absmax)$")
+_FUSED = re.compile(r"\.(?:attn_qkv|ffn_gate_up\w*)\.")
 BERT_HEAD = re.compile(r"lm_head\.")
+
+
+def doubt(architecture: str, unused: Sequence[str], unmade: Sequence[str]) -> str | None:
+    """Why the conversion cannot be retraced, given the checkpoint's and the GGUF file's unpaired tensors."""
+    if architecture not in TRANSFORMS:
+        return (
+            f"What the converter does to a {architecture!r:.40} model is not known here. Tensors were compared as they "
+            "stand, so a difference may be intended, and equal tensors may lack a change that llama.cpp needs."
+        )
+    if scales := next(filter(_QUANTISED.search, unused), None):
+        return (
+            f"The checkpoint is itself quantised, with tensors such as {scales!r:.80}, and its weights were not "
+            "dequantised. Compare with the checkpoint that it was made from."
+        )
+    if unused and (fused := next(filter(_FUSED.search, unmade), None)):
+        return (
+            f"The GGUF file fuses tensors that the checkpoint has apart, as in {fused!r:.80}; those were not compared."
+        )
+    return None
 
 
 def trimmed(tensor: Tensor, stored: Tensor, architecture: str, vocabulary: int | None) -> Tensor:

@@ -28,18 +28,15 @@ def block_tensor(name: str, kind: Any, shape: tuple[int, ...], buffer: Buffer, o
     length, size = package().GGML_QUANT_SIZES[kind]
     if not shape or shape[-1] % length:
         raise InputError(f"{subject(name)} is {kind.name}, but its rows are not whole blocks of {length} values")
-    blocks = Blocks(
-        kind.name, length, Tensor.at(name, SCALARS["uint8"], (math.prod(shape) // length, size), buffer, offset)
-    )
+    stored = Tensor.at(name, SCALARS["uint8"], (math.prod(shape) // length, size), buffer, offset)
+    blocks = Blocks(kind.name, length, stored, hasattr(package().quants, kind.name))
     return Tensor(name, SCALARS["float32"], shape, partial(_BlockValues, blocks, shape), blocks=blocks)
 
 
 @cache
-def _decoder(format_name: str) -> Callable[[Array], Array] | None:
+def _decoder(format_name: str) -> Callable[[Array], Array]:
     """From one row of bytes for each block to one row of values."""
-    codec = getattr(package().quants, format_name, None)
-    if codec is None:
-        return None
+    codec = getattr(package().quants, format_name)
     codec.init_grid()
     decode: Callable[[Array], Array] = codec.dequantize_blocks
     return decode
@@ -48,12 +45,11 @@ def _decoder(format_name: str) -> Callable[[Array], Array] | None:
 class _BlockValues(Values):
     def __init__(self, blocks: Blocks, shape: tuple[int, ...]) -> None:
         super().__init__(SCALARS["float32"], shape)
-        decode = _decoder(blocks.format)
-        if decode is None:
+        if not blocks.is_readable:
             raise InputError(
                 f"{subject(blocks.stored.name)} is {blocks.format}, which the installed gguf package cannot dequantise"
             )
-        self._decode, self._length, self._stored = decode, blocks.length, blocks.stored.open()
+        self._decode, self._length, self._stored = _decoder(blocks.format), blocks.length, blocks.stored.open()
 
     def flat(self, start: int, stop: int) -> Array:
         low, high = start - start % self._length, stop + -stop % self._length

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from tensorkind.files.gguf.package import package
 
 # The same weights get other prefixes from the class that saved them, and from wrappers around it.
-_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:language_model|text_model|_orig_mod)\.|^(?:bert|roberta|distilbert|module)\.")
+_WRAPPERS = re.compile(
+    r"(?:^|(?<=\.))(?:language_model|text_model|_orig_mod)\.|^(?:bert|roberta|distilbert|module|state_dict)\."
+)
 _PREFIXES = ("", "model.", "transformer.")
 _EXPERT = re.compile(r"(?<=\.experts)\.(\d+)(?=\.)")
 _OTHER_SPELLINGS = {

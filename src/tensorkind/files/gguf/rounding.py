@@ -32,6 +32,7 @@ _STANDARD_ERRORS, _LEAST_BLOCKS = 5, 16  # fewer blocks of equal weight give no 
 _CROWDED = 0.42
 # What a row on a lattice keeps at least of the original. Unrelated rows of 256 values share 0.06 by chance.
 _LEAST_KEPT = 0.15
+_MOST_KEPT = 1.5  # a fitted scale shrinks a row, and does not grow it by half
 _LISTED_ROWS = 8
 
 
@@ -167,8 +168,8 @@ def judge(actual: Array, expected: Array, rounding: Rounding, block: int, row: i
             is_near = worst <= (rounding.step + _ON_THE_WAY) * peak + rounding.floor
             fits |= (is_near & np.isfinite(error)).all(1, keepdims=True)
             kept = 1 + product.sum(1) / signal.sum(1)
-            is_lost = kept <= (0 if rounding.ordered else _LEAST_KEPT)
-            fits &= ~(is_lost & (signal.sum(1) > 4 * row * rounding.floor**2))[:, None]
+            is_unlike = (kept <= 0) | (kept > _MOST_KEPT) if rounding.ordered else kept <= _LEAST_KEPT
+            fits &= ~(is_unlike & (signal.sum(1) > 4 * row * rounding.floor**2))[:, None]
         wrong = ~fits | (disordered.reshape(fits.shape) & rounding.ordered)
         parts = (signal, error, usual, product, block * peak**2, product**2, product * signal, signal**2)
         totals = _Sums(*(float(part.sum()) for part in parts))

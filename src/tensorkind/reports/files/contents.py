@@ -113,7 +113,8 @@ def _gather(file: TensorFile, names: Sequence[str], values: bool | None, progres
         tensors.sort(key=lambda tensor: re.sub(r"\d+", lambda digits: digits[0].zfill(9), tensor.name))
     small = len(tensors) <= _SMALL_COUNT and sum(tensor.size for tensor in tensors) <= _SMALL_ELEMENTS
     wanted = bool(names) or small if values is None else values
-    return _Listing(tensors, summarize(tensors, progress) if wanted else {})
+    readable = all(tensor.blocks is None or tensor.blocks.is_readable for tensor in tensors)
+    return _Listing(tensors, summarize(tensors, progress) if wanted and (readable or values) else {})
 
 
 def _row(tensor: Tensor, summary: Summary | None) -> list[str]:
