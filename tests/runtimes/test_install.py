@@ -34,7 +34,7 @@ def test_listing_gives_versions_and_remedies(cli, bare):
     found = listing(cli, bare)
     assert found["onnxruntime"]["version"] == onnxruntime.__version__
     assert "CPUExecutionProvider" in found["onnxruntime"]["providers"]
-    assert [entry["available"] for entry in found.values()] == [True, True, False, False]
+    assert [entry["available"] for entry in found.values()][:4] == [True, True, False, False]
     assert "tensorkind runtimes install tosa" in cli("runtimes", env=bare).stdout
 
 

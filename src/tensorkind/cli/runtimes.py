@@ -9,7 +9,7 @@ app = typer.Typer(rich_markup_mode=None)
 
 @app.callback(invoke_without_command=True)
 def list_runtimes(context: typer.Context, as_json: JsonFlag = False) -> None:
-    """List what can run here, with versions and providers; or install a runtime."""
+    """List what can run here, with versions and providers; or install or test a runtime."""
     if context.invoked_subcommand:
         return
     from tensorkind.reports import runtimes
@@ -36,3 +36,21 @@ def install(
         show_json({"name": name, "already_installed": folder is None, "location": folder and str(folder)})
     else:
         write(f"Installed {name} in {folder}\n" if folder else f"{name} is already installed.\n")
+
+
+@app.command()
+def test(
+    runtime: Annotated[str, typer.Argument(help="RUNTIME[:OPTION,...], as it would follow the @.")],
+    models: Annotated[list[str] | None, typer.Argument(help="Models to try, in place of the suite's own.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Test that a runtime, such as a plug-in's, keeps to the protocol."""
+    from tensorkind.plugins.conformance import conformance
+    from tensorkind.reports import runtimes
+
+    trials = conformance(runtime, models or ())
+    if as_json:
+        show_json(runtimes.trials_document(trials))
+    else:
+        show(*runtimes.show_trials(trials))
+    raise typer.Exit(int(any(trial.problem for trial in trials)))

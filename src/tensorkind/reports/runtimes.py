@@ -7,7 +7,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from tensorkind.reports.text import printable, table
-from tensorkind.runtimes.survey import RuntimeStatus
+from tensorkind.runtimes.survey import RuntimeStatus, Trial
 
 
 def show(statuses: Sequence[RuntimeStatus]) -> list[RenderableType]:
@@ -24,3 +24,15 @@ def show(statuses: Sequence[RuntimeStatus]) -> list[RenderableType]:
 
 def document(statuses: Sequence[RuntimeStatus]) -> dict[str, object]:
     return {"runtimes": [asdict(status) | {"available": status.available} for status in statuses]}
+
+
+def show_trials(trials: Sequence[Trial]) -> list[RenderableType]:
+    listing = table("", "model", "rule", "")
+    for trial in trials:
+        mark = Text("FAILED", "red") if trial.problem else Text("ok", "green")
+        listing.add_row(mark, printable(trial.model), trial.rule, printable(trial.problem or ""))
+    return [listing, "", f"{sum(not trial.problem for trial in trials)} of {len(trials)} passed."]
+
+
+def trials_document(trials: Sequence[Trial]) -> dict[str, object]:
+    return {"ok": not any(trial.problem for trial in trials), "trials": list(map(asdict, trials))}

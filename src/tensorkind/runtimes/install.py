@@ -155,6 +155,6 @@ def _recipe(name: str) -> _Recipe:
     if name not in _RECIPES:
         raise InputError(
             f"There is no runtime {name!r} to install; expected {' or '.join(_RECIPES)}. "
-            f"The others come with tensorkind.{suggest(name, _RECIPES)}"
+            f"`tensorkind runtimes` gives the command for any other that is missing.{suggest(name, _RECIPES)}"
         )
     return _RECIPES[name]

@@ -13,8 +13,8 @@ from tensorkind.jobs import CORES
 from tensorkind.models.formats import read_graph
 from tensorkind.models.graph import Graph, Source
 from tensorkind.runtimes.feeds import Feeds, arrange, position_of
-from tensorkind.runtimes.protocol import Value
-from tensorkind.runtimes.registry import Choice, ModelLike, choose
+from tensorkind.runtimes.protocol import Loaded, Value
+from tensorkind.runtimes.registry import Choice, ModelLike, choose, find_runtime
 from tensorkind.runtimes.worker.process import DEFAULT_TIMEOUT, Worker
 from tensorkind.runtimes.worker.wire import as_column
 
@@ -52,7 +52,7 @@ class Program:
 
     def __init__(self, model: "Model", source: Source, *, keep_state: bool = False) -> None:
         self.source, self._keep_state = source, keep_state
-        self.notes: tuple[str, ...] = ()
+        self.loaded = Loaded()
         self._model, self._key = weakref.proxy(model), next(self._keys)  # a cycle would keep the worker alive
         self._loaded_in: Worker | None = None
 
@@ -65,9 +65,11 @@ class Program:
         worker: Worker = self._model.worker()
         if worker is not self._loaded_in:
             options = self._model.choice.options
-            options = replace(options, threads=CORES) if self.source.is_variant else options  # most run alone
+            if self.source.is_variant:
+                settings = {**options.settings, **self._model.program.loaded.pinned}
+                options = replace(options, settings=settings, threads=CORES)  # most run alone
             options = replace(options, keep_state=True) if self._keep_state else options
-            self.notes = worker.call(self.source.label, "load", self._key, self.source, options)
+            self.loaded = worker.call(self.source.label, "load", self._key, self.source, options)
             self._loaded_in = worker
         return worker
 
@@ -88,6 +90,11 @@ class Program:
     def run(self, feeds: Mapping[str, Value]) -> dict[str, Value]:
         return self.run_many([feeds])[0]
 
+    def expose(self, feeds: Mapping[str, Value]) -> dict[str, Value]:
+        """The outputs and inner tensors of one run, from a runtime that exposes them."""
+        inputs = [feeds.get(spec.name) for spec in self.source.inputs]
+        return dict(self.load().call(self.source.label, "expose", self._key, inputs))
+
 
 class Model:
     """Get one from `tensorkind.open`. Closing it, or losing the last reference to it, stops its worker."""
@@ -95,10 +102,11 @@ class Model:
     def __init__(self, choice: Choice, *, signature: str | None = None, timeout: float = DEFAULT_TIMEOUT) -> None:
         if not timeout > 0:
             raise InputError(f"The timeout is {timeout}; expected a positive number of seconds.")
-        self.choice, self._timeout = choice, timeout
-        self._worker: Worker | None = Worker(choice.runtime, timeout)
+        self.choice, self.runtime, self._timeout = choice, find_runtime(choice.runtime), timeout
+        self._worker: Worker | None = Worker(self.runtime, timeout)
         try:
-            self.graph = read_graph(choice.content, label=choice.label, signature=signature)
+            graph = read_graph(choice.content, label=choice.label, signature=signature)
+            self.graph = self.runtime.view(graph) if self.runtime.view else graph
         except BaseException:
             self.close()
             raise
@@ -141,7 +149,7 @@ class Model:
         if self._worker is None:
             raise ModelError(f"{self.choice.label}: the model is closed.")
         if not self._worker.is_alive:
-            self._worker = Worker(self.choice.runtime, self._timeout)
+            self._worker = Worker(self.runtime, self._timeout)
         return self._worker
 
     def close(self) -> None:

@@ -4,35 +4,70 @@ import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from tensorkind.errors import InputError, suggest
 from tensorkind.files.locate import locate
-from tensorkind.models.formats import model_format
+from tensorkind.models import entry_points
+from tensorkind.models.formats import find_format, model_format
+from tensorkind.models.graph import Graph
 from tensorkind.runtimes.custom_operators import pack_registered
-from tensorkind.runtimes.protocol import Options
+from tensorkind.runtimes.protocol import Options, Runtime
 
 ModelLike = str | os.PathLike[str] | bytes | bytearray | memoryview
+_GROUP = "tensorkind.runtimes"
+_EXTRA = "pip install 'tensorkind[{}]'"
 
 
-@dataclass(frozen=True)
-class Runtime:
-    name: str  # also that of its folder in this package
-    formats: tuple[str, ...]
-    flags: tuple[str, ...] = ()  # after a setting, any other word is part of its value, as in backends=CpuAcc,GpuAcc
-    operator_settings: tuple[str, ...] = ()  # supply operators, so the reference kernels need them too
+def _micro_view(graph: Graph) -> Graph:
+    from tensorkind.runtimes.micro.view import with_stored_shapes
+
+    return with_stored_shapes(graph)
 
 
-RUNTIMES = {
+def _own(name: str, *formats: str, **facts: Any) -> Runtime:
+    return Runtime(name, f"tensorkind.runtimes.{name}.session", formats, cuts=True, **facts)
+
+
+_BUILT_IN = {
     runtime.name: runtime
     for runtime in (
-        Runtime("onnxruntime", ("onnx", "ort"), ("reference",), ("custom_ops",)),
-        Runtime("litert", ("tflite",), ("xnnpack", "builtin", "reference")),
-        Runtime("tosa", ("tosa", "tflite")),
-        Runtime("web", ("onnx", "ort"), ("reference", "wasm")),
+        _own(
+            "onnxruntime",
+            "onnx",
+            "ort",
+            flags=("reference",),
+            reference_flags=("reference",),
+            operator_settings=("custom_ops",),
+        ),
+        _own("litert", "tflite", flags=("xnnpack", "builtin", "reference"), reference_flags=("reference", "builtin")),
+        _own("tosa", "tosa", "tflite"),
+        _own("web", "onnx", "ort", flags=("reference", "wasm")),
+        _own(
+            "openvino",
+            "xml",
+            "onnx",
+            "tflite",
+            flags=("reference", "f32", "f16", "bf16"),
+            reference_flags=("reference",),
+            install=_EXTRA.format("openvino"),
+        ),
+        _own("micro", "tflite", install=_EXTRA.format("micro"), view=_micro_view),
     )
 }
-# The runtimes that have reference kernels, which the option "reference" selects.
-_REFERENCE_RUNTIMES = {"onnx": "onnxruntime", "ort": "onnxruntime", "tflite": "litert"}
+
+
+def runtime_names() -> list[str]:
+    """With those of plug-ins, which are not loaded."""
+    return list(dict.fromkeys([*_BUILT_IN, *entry_points.names_in(_GROUP)]))
+
+
+def find_runtime(name: str) -> Runtime:
+    """Entry points are read only for a name that is not built in."""
+    if found := _BUILT_IN.get(name) or entry_points.load(_GROUP, name, Runtime):
+        return found
+    known = runtime_names()
+    raise InputError(f"unknown runtime {name!r}; expected one of {', '.join(known)}.{suggest(name, known)}")
 
 
 @dataclass(frozen=True)
@@ -55,22 +90,21 @@ class Choice:
 
     def against_reference_kernels(self) -> tuple["Choice", "Choice"]:
         """The two sides of a model that is checked alone."""
-        if self.format not in _REFERENCE_RUNTIMES:
+        default = find_runtime(find_format(self.format).runtime)
+        if not default.reference_flags and default.name == self.runtime:
             raise InputError(
                 f"{self.label}: only one set of kernels runs {self.format} models, so there is nothing to compare. "
                 "Give a second model, or recorded outputs."
             )
-        kept = {k: v for k, v in self.options.settings.items() if k in RUNTIMES[self.runtime].operator_settings}
+        kept = {k: v for k, v in self.options.settings.items() if k in find_runtime(self.runtime).operator_settings}
         plain = replace(self.options, flags=(), settings=kept)
-        reference = replace(
-            self, runtime=_REFERENCE_RUNTIMES[self.format], options=replace(plain, flags=("reference",))
-        )
+        reference = replace(self, runtime=default.name, options=replace(plain, flags=default.reference_flags[:1]))
         return reference, replace(self, options=plain) if self.kernels.lower() == reference.kernels else self
 
     def next_plainest(self) -> "Choice | None":
         """What stands in for reference kernels that lack one of the model's operators."""
-        has_builtin = "builtin" in RUNTIMES[self.runtime].flags
-        return replace(self, options=replace(self.options, flags=("builtin",))) if has_builtin else None
+        flags = find_runtime(self.runtime).reference_flags[1:2]
+        return replace(self, options=replace(self.options, flags=flags)) if flags else None
 
 
 def split_side(side: str) -> tuple[str, str | None]:
@@ -87,14 +121,15 @@ def choose(model: ModelLike, runtime: str | None = None) -> Choice:
         label, written = split_side(os.fspath(model))
         content, runtime = locate(label), runtime or written
     found = model_format(content)
-    usable = [name for name, candidate in RUNTIMES.items() if found in candidate.formats]
-    name, _, listed = (runtime or usable[0]).partition(":")
-    name = name.lower()
-    if name not in RUNTIMES:
-        raise InputError(f"{label}: unknown runtime {name!r}; expected {' or '.join(usable)}.{suggest(name, RUNTIMES)}")
-    if name not in usable:
+    name, _, listed = (runtime or find_format(found).runtime).partition(":")
+    try:
+        chosen = find_runtime(name := name.lower())
+    except InputError as error:
+        raise InputError(f"{label}: {error}") from None
+    if found not in chosen.formats:
+        usable = [each.name for each in _BUILT_IN.values() if found in each.formats] or [find_format(found).runtime]
         raise InputError(f"{label}: {name} does not run {found} models; use {' or '.join(usable)}.")
-    options = _parse_options(listed, RUNTIMES[name])
+    options = _parse_options(listed, chosen)
     if found == "tflite":
         options = replace(options, custom_operators=pack_registered())
     return Choice(content, label, found, name, options)

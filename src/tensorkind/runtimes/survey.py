@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from tensorkind.errors import Error
-from tensorkind.runtimes.registry import RUNTIMES, Runtime
+from tensorkind.runtimes.registry import find_runtime, runtime_names
 from tensorkind.runtimes.worker.process import Worker
 
 
@@ -25,15 +25,28 @@ class RuntimeStatus:
 
 def survey() -> list[RuntimeStatus]:
     """Each is asked in a worker of its own, since merely importing a runtime can crash."""
-    with ThreadPoolExecutor(len(RUNTIMES)) as pool:
-        return list(pool.map(_status, RUNTIMES.values()))
+    names = runtime_names()
+    with ThreadPoolExecutor(len(names)) as pool:
+        return list(pool.map(status_of, names))
 
 
-def _status(runtime: Runtime) -> RuntimeStatus:
-    with closing(Worker(runtime.name)) as worker:
-        try:
-            facts = worker.call(runtime.name, "describe")
-        except Error as error:
-            return RuntimeStatus(runtime.name, runtime.formats, problem=str(error).removeprefix(f"{runtime.name}: "))
-    providers = tuple(facts["providers"].split(", "))
-    return RuntimeStatus(runtime.name, runtime.formats, facts["version"], providers, facts.get("location"))
+def status_of(name: str) -> RuntimeStatus:
+    formats: tuple[str, ...] = ()
+    try:
+        runtime = find_runtime(name)
+        formats = runtime.formats
+        with closing(Worker(runtime)) as worker:
+            facts = worker.call(name, "describe")
+    except Error as error:
+        return RuntimeStatus(name, formats, problem=str(error).removeprefix(f"{name}: "))
+    providers = tuple(filter(None, facts.get("providers", "").split(", ")))
+    return RuntimeStatus(name, formats, facts.get("version"), providers, facts.get("location"))
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One rule of the protocol, tried on one model."""
+
+    model: str
+    rule: str
+    problem: str | None = None

@@ -10,6 +10,8 @@ import numpy as np
 from tensorkind.checking.encoding import refuse_impossible_scales
 from tensorkind.checking.sides.protocol import Cutter, Recorded, Sample, Values
 from tensorkind.dtypes import TensorSpec
+from tensorkind.errors import ModelError
+from tensorkind.models.graph import Graph
 from tensorkind.numerics.arrays import Array
 from tensorkind.runtimes.model import Model, Program
 from tensorkind.runtimes.protocol import Value
@@ -18,18 +20,21 @@ from tensorkind.runtimes.protocol import Value
 class LiveSide:
     def __init__(self, position: int, model: Model) -> None:
         self.position, self.model, self.graph, self.kernels = position, model, model.graph, model.choice.kernels
-        self.why_closed = None if self.graph.can_rewrite else f"{self.graph.label} runs only as a whole."
-        self.cut: Cutter | None = self._cut if self.graph.can_rewrite else None
-        self.expose: Callable[[Sample], Values] | None = None
+        self.cut: Cutter | None = self._cut if model.runtime.cuts and self.graph.can_rewrite else None
+        shows = not self.cut and model.runtime.exposes and set(self.graph.inner_tensors) - {*self.graph.source.outputs}
+        self.expose: Callable[[Sample], Values] | None = self._expose if shows else None
+        where = f" on {model.runtime.name}" * self.graph.can_rewrite
+        self.why_closed = None if self.cut or self.expose else f"{self.graph.label} runs only as a whole{where}."
         self.recorded: Recorded | None = None
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return self.model.program.notes
+        return self.model.program.loaded.notes
 
     def load(self) -> None:
         self.model.program.load()
         refuse_impossible_scales(self.graph)
+        self.graph = self._as_it_runs(self.graph)
 
     def outputs(self, samples: Sequence[Sample]) -> list[Values]:
         if not self.is_loaded:
@@ -46,7 +51,7 @@ class LiveSide:
     def fix_draws(self) -> bool:
         if fixed := self.model.graph.inlined().with_fixed_draws():
             self.model.replace_graph(fixed)
-            self.graph = fixed
+            self.graph = self._as_it_runs(fixed)
         return fixed is not None
 
     def open_up(self, fed: Values) -> None:
@@ -55,7 +60,13 @@ class LiveSide:
             inputs = tuple(replace(spec, required=spec.required or spec.name in fed) for spec in graph.inputs)
             source = replace(graph.source, inputs=inputs)
             graph = replace(graph, source=source, constants=set(graph.constants).difference(fed))
-        self.graph = graph
+        self.graph = self._as_it_runs(graph)
+
+    def _as_it_runs(self, graph: Graph) -> Graph:
+        element = self.model.program.loaded.computes_in
+        if element is None or all(operator.computes_in for operator in graph.operators):
+            return graph
+        return replace(graph, operators=tuple(replace(operator, computes_in=element) for operator in graph.operators))
 
     @property
     def is_loaded(self) -> bool:
@@ -74,6 +85,12 @@ class LiveSide:
         graph = self.graph.with_constants(constants) if constants else self.graph
         with self.model.variant(graph.rewrite(outputs, cuts)) as program:
             yield partial(self._run, program)
+
+    def _expose(self, sample: Sample) -> Values:
+        graph, shown = self.graph, self.model.program.expose(sample.feeds[self.position])
+        if missing := [name for name in graph.source.outputs if name not in shown]:
+            raise ModelError(f"{graph.label}: the tensors that {self.kernels} exposes lack the output {missing[0]!r}.")
+        return {name: _joined(shown[name]) for name in graph.observable if name in shown}
 
     def _run(self, program: Program, feeds: Values) -> Values:
         """Leaves out inner sequences and maps, which cannot be fed back as arrays."""

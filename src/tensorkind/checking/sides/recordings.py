@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tensorkind.checking.encoding import Encoding
 from tensorkind.checking.inputs.supplied import load_flat, split_value
+from tensorkind.checking.sides.dumps import dumped_tensors
 from tensorkind.checking.sides.manifest import EXPOSED, Manifest
 from tensorkind.checking.sides.protocol import Cutter, Recorded, Sample, Values
 from tensorkind.dtypes import TensorSpec, dtype
@@ -108,11 +109,18 @@ def _read(path: Path, model: Graph) -> tuple[Mapping[str, Array], dict[str, Tens
     is_folder_of_dumps = path.is_dir() and not any(path.glob("*.pb"))
     files = sorted(filter(is_tensor_file, path.iterdir())) if is_folder_of_dumps else [path]
     values, specs, manifest = {}, {}, None
-    for file in map(peek, files):
+    opened = list(map(peek, files))
+    known = dumped_tensors(opened, model) if is_folder_of_dumps else {}
+    for file in opened:
         manifest = Manifest.read(file)
         for key in file:
             name = key if key and not file.untyped else file.path.stem
-            if file.untyped:
+            if file.path in known:
+                spec, stored = known[file.path]
+                name, quantization = spec.name, spec.quantization
+                if name in model.constants:  # a dump of every tensor holds the weights too
+                    continue
+            elif file.untyped:
                 stored, quantization = _typed_by_model(file.path, model), None
             else:
                 stored, quantization = split_value(file[key])
@@ -125,7 +133,13 @@ def _guessed_manifest(specs: Mapping[str, TensorSpec], model: Graph) -> Manifest
     """For a user's own dump. Whatever is not an input is listed as an output, until pairing shows it to be inner."""
     fed = {spec.name for spec in model.inputs} - set(model.source.outputs)
     inputs = [n for n, s in specs.items() if s.description == "input" or (n in fed and s.description != "output")]
-    return Manifest(1, inputs, [name for name in specs if name not in inputs], (), None)
+    # If it holds its inputs, each with one axis more than the model's, that axis counts the runs.
+    ranks = {spec.name: len(spec.shape) for spec in model.inputs if spec.shape is not None}
+    leading = {(spec.shape or (1,))[0] for spec in specs.values()}
+    is_stacked = inputs and len(leading) == 1 and all(len(specs[n].shape or ()) - 1 == ranks.get(n) for n in inputs)
+    return Manifest(
+        int(leading.pop() or 1) if is_stacked else 1, inputs, [name for name in specs if name not in inputs], (), None
+    )
 
 
 def _typed_by_model(path: Path, model: Graph) -> Array:

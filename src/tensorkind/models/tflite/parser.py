@@ -4,13 +4,13 @@ import copy
 import math
 import struct
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import flatbuffers
 import numpy as np
@@ -21,6 +21,7 @@ from tensorkind.dtypes import ECOSYSTEMS, SCALARS, Kind, Quantization, TensorSpe
 from tensorkind.errors import Error, FileError
 from tensorkind.files.locate import inside
 from tensorkind.models.flatbuffer import Data, contents_of
+from tensorkind.models.tflite.c_array import C_SUFFIXES, read_c_array
 from tensorkind.models.tflite.quantization import read_quantization
 from tensorkind.numerics.pack import unpack
 
@@ -158,6 +159,32 @@ class TfliteModel:
                 end = stored.offset + stored.size
             return b"".join([_pack(tree), *tail])
 
+    def entry_point(
+        self,
+        place: int,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        shapes: Mapping[int, Sequence[int]] | None = None,
+    ) -> bytes:
+        """A file that starts from this subgraph and calls each tensor tensor_INDEX, for simpler readers than LiteRT.
+
+        With `shapes`, no size is left free.
+        """
+        tree, subgraph = copy.copy(self.tree), copy.copy(self.tree.subgraphs[place])
+        subgraph.tensors = [copy.copy(tensor) for tensor in subgraph.tensors]
+        for index, tensor in enumerate(subgraph.tensors):
+            tensor.name = f"tensor_{index}"
+            if shapes is not None:
+                tensor.shapeSignature = None
+                if index in shapes and not self.is_constant(tensor):
+                    tensor.shape = list(shapes[index])
+        subgraph.name, subgraph.inputs, subgraph.outputs = "main", list(inputs), list(outputs)
+        # The others keep their numbers, which control flow uses.
+        called = self.called_subgraphs(items(subgraph.operators))
+        tree.subgraphs = [subgraph, *tree.subgraphs[1 : max(called, default=0) + 1]]
+        tree.signatureDefs = tree.metadata = tree.metadataBuffer = None
+        return self.serialize(tree)
+
     def _quantization(self, subgraph: Any, tensor: Any) -> Quantization | None:
         def constant(index: int) -> NDArray[Any] | None:
             is_stored = index >= 0 and self.is_constant(subgraph.tensors[index])
@@ -184,7 +211,8 @@ def _pack(tree: Any) -> bytes:
 
 def read_tflite_model(source: Path | bytes, label: str | None = None) -> TfliteModel:
     label = label or (str(source) if isinstance(source, Path) else "the TFLite model")
-    data = contents_of(source)
+    is_c = isinstance(source, Path) and source.suffix.lower() in C_SUFFIXES
+    data = read_c_array(cast(Path, source), label) if is_c else contents_of(source)
     if data[4:8] != IDENTIFIER:
         raise FileError(f"{label}: not a TFLite model: its identifier is {data[4:8]!r}, expected {IDENTIFIER!r}.")
     with decoding(label):

@@ -1,6 +1,5 @@
 """Runs a TFLite model as TOSA. TOSA's shapes are fixed, so it is converted for each set of input shapes."""
 
-import copy
 import re
 from collections.abc import Callable, Sequence
 
@@ -84,20 +83,9 @@ class ConvertedSession:
             raise
 
     def _with_fixed_shapes(self, inputs: Sequence[Value]) -> bytes:
-        binding = self._source.binding
-        tree, subgraph = copy.copy(self._model.tree), copy.copy(self._subgraph)
-        subgraph.tensors = [copy.copy(tensor) for tensor in subgraph.tensors]
         shapes = self._measure(inputs) if self._has_free_sizes else {}
-        for index, tensor in enumerate(subgraph.tensors):
-            # The converter lists names with commas between them, so it needs plain ones.
-            tensor.name, tensor.shapeSignature = f"tensor_{index}", None
-            if index in shapes and not self._model.is_constant(tensor):
-                tensor.shape = list(shapes[index])
-        subgraph.name, subgraph.inputs, subgraph.outputs = "main", list(binding.inputs), list(binding.outputs)
-        # The converter starts from the first subgraph. The others keep their numbers, which control flow uses.
-        tree.subgraphs = [subgraph, *tree.subgraphs[1:]]
-        tree.signatureDefs = tree.metadata = tree.metadataBuffer = None
-        return self._model.serialize(tree)
+        binding = self._source.binding
+        return self._model.entry_point(binding.subgraph, binding.inputs, binding.outputs, shapes)
 
     def _measure(self, inputs: Sequence[Value]) -> dict[int, tuple[int, ...]]:
         """The shapes in the file hold only for sizes of 1, so LiteRT works out the real ones."""

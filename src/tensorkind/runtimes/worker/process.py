@@ -16,12 +16,15 @@ from collections.abc import Iterator
 from typing import IO, Any, BinaryIO, cast
 
 from tensorkind.errors import LESS_MEMORY, Error, ModelError, WorkerDiedError
+from tensorkind.runtimes.protocol import Runtime
 from tensorkind.runtimes.worker.wire import receive, send
 
 DEFAULT_TIMEOUT = 120.0
 _WATCH_SECONDS = 0.1
 _PIPE_SIZE = 1 << 20
 _LONGEST_CAUSE = 600
+# For every worker, since one runtime may import another. Without these, each stores an identifier and reports home.
+_NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1"}
 # Source locations and status codes, which say nothing to a user.
 _CLUTTER = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |"
@@ -50,8 +53,8 @@ class _Watchdog:
 class Worker:
     """Starts at once, so that the runtime's import overlaps the caller's own work."""
 
-    def __init__(self, runtime: str, timeout: float = DEFAULT_TIMEOUT) -> None:
-        self.runtime = runtime
+    def __init__(self, runtime: Runtime, timeout: float = DEFAULT_TIMEOUT) -> None:
+        self.runtime = runtime.name
         self._timeout = min(timeout, 1e6)  # timers cannot count to infinity
         self._sending, self._receiving = threading.Lock(), threading.Lock()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the process
@@ -63,10 +66,11 @@ class Worker:
             "TMPDIR": scratch,
             # Large tensors are mostly written once, so faulting them in page by page can cost more than the arithmetic.
             "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"),
-            "ORT_DISABLE_TELEMETRY": "1",  # else it stores a device identifier, and reports to Microsoft
+            **_NO_TELEMETRY,
+            **runtime.environment,
         }
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tensorkind.runtimes.worker.serve", runtime, scratch],
+            [sys.executable, "-P", "-m", "tensorkind.runtimes.worker.serve", runtime.module, runtime.install, scratch],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -101,7 +105,7 @@ class Worker:
                     os.dup2(nowhere.fileno(), cast(BinaryIO, pipe).fileno(), inheritable=False)
 
     def call(self, subject: str, method: str, *arguments: object) -> Any:
-        """Asks the worker to load, run, unload or describe. `subject` names the model in errors."""
+        """Asks the worker to load, run, expose, unload or describe. `subject` names the model in errors."""
         # One request may wait behind the one that runs, so that the worker never idles. Replies come in order.
         with self._sending, self._watched(subject, method, 2 * self._timeout):
             send(cast(BinaryIO, self._process.stdin), (method, arguments, self._timeout))
