@@ -84,7 +84,7 @@ def _concluded(job: _Job, whole: Comparison, found: Findings) -> tuple[Compariso
     wrong, first, size = found.wrong, found.first, job.a.size
     is_scattered = not found.too_far and 2 * found.wrong < found.row_count * job.row
     is_local = 0 < found.row_count <= max(1, size // job.row // 4) and not is_scattered
-    is_scaled = not is_local and found.has_wrong_gain(job.rounding)
+    is_scaled = found.has_wrong_gain(job.rounding) and (found.is_only_scaled or not is_local)
     # A scale so coarse that nothing of the values is left excuses nothing.
     if is_scaled or (not wrong and whole.snr_db < LEAST_SIGNAL_DB):
         wrong, first = size, 0
