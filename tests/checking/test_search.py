@@ -58,6 +58,7 @@ def test_a_candidate_that_cannot_run_other_shapes():
     baked = summed("r = Reshape(t, shape); y = ReduceMean<keepdims=0>(r, axis)", shape=np.int64([2, 64, 8]))
     report = tk.check(MEAN, baked)
     assert report.verdict == "differ" and report.faults[0].op == "Reshape" and causes(report.outputs[0]) == ["refused"]
+    assert tk.check(MEAN, baked, dims={"length": 5}).faults[0].op == "Reshape"
     assert tk.check(baked, MEAN).ok  # the reference sets what has to run
     assert "Reshape" in report.to_html() and "Reshape" in report.to_markdown()
 
@@ -93,6 +94,11 @@ DIFFERENCES = {
     "halves": ("y = Round(x)", "t = Add(x, k); y = Floor(t)", {"k": 0.5}),
     "or equal": ("c = Greater(x, k); y = Cast<to=1>(c)", "c = GreaterOrEqual(x, k); y = Cast<to=1>(c)", {"k": 0.3}),
     "softplus": ("y = Softplus(x)", "e = Exp(x); p = Add(e, k); y = Log(p)", {"k": 1.0}),
+    "naive softmax": (
+        "t = MatMul(x, w); y = Softmax(t)",
+        "t = MatMul(x, w); e = Exp(t); s = ReduceSum(e, axis); y = Div(e, s)",
+        {"w": normal(32, 32), "axis": AXIS},
+    ),
     "no epsilon": ("n = ReduceL2(x); m = Max(n, k); y = Div(x, m)", "n = ReduceL2(x); y = Div(x, n)", {"k": 1e-12}),
     "maximum from zero": ("m = ReduceMax(x); y = Sub(x, m)", "r = Relu(x); m = ReduceMax(r); y = Sub(x, m)", {}),
     "remainder": ("y = Mod(x, k)", "y = Mod<fmod=1>(x, k)", {"signature": INTEGERS, "k": np.int64(7)}),
@@ -264,8 +270,8 @@ def test_lone_outputs_pair_whatever_their_shapes():
 
 def noisy(draw="n = RandomNormalLike(r)"):
     """Its output's length depends on the draws."""
-    body = f"""u = RandomUniform<shape=[1], low=3.0, high=9.0>(); s = ReduceMax<keepdims=0>(x); t = Add(u, s); c = Ceil(t)
-        k = Cast<to=7>(c); r = Tile(x, k); {draw}; y = Add(r, n)"""
+    body = f"""u = RandomUniform<shape=[1], low=3.0, high=9.0>(); s = ReduceMax<keepdims=0>(x); t = Add(u, s)
+        c = Ceil(t); k = Cast<to=7>(c); r = Tile(x, k); {draw}; y = Add(r, n)"""
     return model(body, "(float[16] x) => (float[n] y)")
 
 

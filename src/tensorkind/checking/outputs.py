@@ -149,6 +149,6 @@ def _absent(name: str, text: str) -> OutputResult:
     )
 
 
-def refused_output(pair: Pair, cause: Cause) -> OutputResult:
+def refused_output(name: str, cause: Cause) -> OutputResult:
     """One that the candidate does not get as far as."""
-    return OutputResult(*pair.names, Verdict.DIFFER, False, math.nan, math.nan, "it runs", causes=(cause,))
+    return OutputResult(name, name, Verdict.DIFFER, False, math.nan, math.nan, "it runs", causes=(cause,))

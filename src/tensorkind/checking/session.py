@@ -18,7 +18,7 @@ from tensorkind.checking.measuring.output_loss import Watched
 from tensorkind.checking.measuring.precision import with_bodies
 from tensorkind.checking.measuring.ranges import holds_scores
 from tensorkind.checking.measuring.sampling import OpenSides, measure_outputs
-from tensorkind.checking.optimiser import broken_by_optimiser
+from tensorkind.checking.refusals import weighed_refusal
 from tensorkind.checking.request import Request, Stages
 from tensorkind.checking.sides.opening import Chosen, open_sides
 from tensorkind.checking.sides.protocol import Side, Sides, both, take_turns
@@ -55,7 +55,7 @@ class Session:
         try:
             plan = self._plan()
         except CandidateRefusedError as refusal:
-            if outcome := broken_by_optimiser(sides, self._choices, self._signature, request, refusal):
+            if outcome := weighed_refusal(sides, self._choices, self._signature, request, refusal):
                 return outcome
             raise
         watched = self._watched(plan)

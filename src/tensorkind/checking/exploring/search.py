@@ -18,7 +18,7 @@ from tensorkind.checking.pairing.refitting import refitted
 from tensorkind.checking.request import Stages
 from tensorkind.checking.sides.protocol import CANDIDATE, REFERENCE, Seen, Sides, Values, started, take_turns
 from tensorkind.checking.windows.scratch import Scratch
-from tensorkind.errors import ModelError
+from tensorkind.errors import LESS_MEMORY, ModelError
 from tensorkind.numerics.arrays import Array
 from tensorkind.numerics.compare import compare
 
@@ -70,7 +70,7 @@ class Search:
         if probe.aim is Aim.SHAPE and blanks:
             return None
         if probe.aim is not Aim.BATCH and any(values.size for values in blanks):
-            probe = replace(probe, aim=Aim.NAN)
+            probe = replace(probe, aim=Aim.NAN, words=f"{probe.words}, on which the reference gives NaN or infinity")
         self.taken.append(probe)
         if take_turns(sides):
             self._waiting.append(partial(self._follow, probe, list(map(self._scratch.keep_all, results))))
@@ -111,6 +111,8 @@ class Search:
         try:
             theirs = self._sides[CANDIDATE].outputs(samples)
         except ModelError as error:
+            if LESS_MEMORY in str(error):
+                raise ModelError(f"{error} That was with {probe.words}; --no-explore does without.") from None
             self.partings.append(Parting(probe, refusal=str(error)))
             return
         self._last = theirs[0] if probe.aim is Aim.STEP else {}

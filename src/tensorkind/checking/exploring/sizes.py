@@ -18,7 +18,7 @@ _SMALL = {"batch": 1, "length": 16, "height": 64, "width": 96, "past": 5}  # ima
 _LONG_CONTEXTS = (257, 129)  # just past the shortest attention windows in use; the second if the first is refused
 _DECODED = 3  # tokens that follow a long past
 # Constants that both graphs hold are seldom wrong, so the sizes around them get only so many usual samples' work.
-_EDGE_WORK, _LIGHT_EDGE_WORK, _LEAST_WORK = 3, 48, 1 / 4
+_EDGE_WORK, _LIGHT_EDGE_WORK, _LEAST_WORK = 2, 48, 1 / 4
 _LIGHT_WEIGHT_BYTES, _LIGHT_VALUES = 1 << 22, 1 << 14  # a run of such a model costs nothing beside starting it
 _MOST_VALUES = 1 << 25  # in a probe's inputs and outputs: a third of what a check may need beyond running the model
 
@@ -74,6 +74,9 @@ class SizeSearch:
             self._try(small | change)
         self._try_unequal()
         longer = [size for size in _LONG_CONTEXTS if size > usual.get("length", 0)] or [2 * usual["length"] + 1]
+        if "past" in usual:  # it makes a context long for far less work
+            any(self._try(small | self._after_a_past(size)) for size in _LONG_CONTEXTS)
+            longer = [usual.get("length", 0) * 5 // 4 + 1]
         any(self._try(small | {"length": size}) for size in longer)
         self._try_edges()
 
@@ -138,8 +141,12 @@ class SizeSearch:
             for size in (edge, edge + edge // 4 + 1) if any(kind in self._usual for kind in kinds) else ():
                 if kinds != ("past",):
                     yield self._small | dict.fromkeys(kinds, size) | {"past": 0}
-                elif size > (length := _DECODED if "length" in self._usual else 1):
-                    yield self._small | {"past": size - length, "length": length}
+                elif size > _DECODED:
+                    yield self._small | self._after_a_past(size)
+
+    def _after_a_past(self, total: int) -> dict[str, int]:
+        length = _DECODED if "length" in self._usual else 1
+        return {"past": total - length, "length": length}
 
     def _growth(self, sizes: ByKind) -> float:
         """Its work against that of a usual sample. A past is only read, while a length is computed with."""

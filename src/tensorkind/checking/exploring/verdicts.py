@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorkind.checking.examination import Examination, Outcome, looks_inside
+from tensorkind.checking.examination import Examination, Outcome
 from tensorkind.checking.exploring.probes import Probe
 from tensorkind.checking.exploring.search import Parting, Search, gap_of
 from tensorkind.checking.inputs.planning import Plan
@@ -17,15 +17,13 @@ from tensorkind.checking.measuring.figures import Gap
 from tensorkind.checking.measuring.output_loss import Watched
 from tensorkind.checking.measuring.precision import FULL_PRECISION
 from tensorkind.checking.measuring.sampling import Losses, results_of
-from tensorkind.checking.optimiser import refusing_layer
-from tensorkind.checking.outputs import refused_output
 from tensorkind.checking.pairing.pairs import Pair
 from tensorkind.checking.pairing.refitting import refitted
+from tensorkind.checking.refusals import refused
 from tensorkind.checking.request import Request, Stages
 from tensorkind.checking.results import Discovery, Layer, Result
 from tensorkind.checking.sides.protocol import CANDIDATE, REFERENCE, Sample, Sides, take_turns
 from tensorkind.errors import ModelError
-from tensorkind.numerics.explain import Cause
 
 
 class Referee:
@@ -59,11 +57,11 @@ class Referee:
         verdict = Verdict.CLOSE if aim.is_excused else Verdict.DIFFER
         if parting.refusal:
             text = f"the candidate does not run: {parting.refusal}".rstrip(".")
-            return (
-                _discovery(probe, verdict, text),
-                self._refused(probe, text, usual) if not aim.is_excused else usual,
-                (),
-            )
+            if not aim.is_excused:
+                usual = refused(
+                    self._sides, self._request, probe.dataset, parting.refusal, "it cannot run these inputs"
+                )
+            return _discovery(probe, verdict, text), usual, ()
         is_broken = any(gap.shape_conflict or gap.nonfinite for _, gap in parting.gaps)
         if aim is Aim.EMPTY and not is_broken:
             is_told = self._precision >= FULL_PRECISION  # a narrow type holds a mask as it can
@@ -111,21 +109,6 @@ class Referee:
         except ModelError:  # a kernel may refuse what another left it on such inputs; the outputs still part
             request = replace(self._request, outputs_only=True)
             return Examination(self._sides, request, plan, watched, losses).outcome(self._progress)
-
-    def _refused(self, probe: Probe, text: str, usual: Outcome) -> Outcome:
-        layers: tuple[Layer, ...] = ()
-        if looks_inside(self._sides, self._request):
-            fed = probe.dataset.sample(0).feeds[CANDIDATE]
-            layers = refusing_layer(self._sides[CANDIDATE], fed, Cause("refused", "it cannot run these inputs"))
-        result = replace(
-            usual.result,
-            samples=probe.dataset.count,
-            inputs=tuple(feed.summary() for feed in probe.dataset.feeds),
-            outputs=tuple(refused_output(pair, Cause("refused", text)) for pair in self._plan.outputs),
-            layers=layers,
-            ranges=(),
-        )
-        return Outcome(result, self._sides, None)
 
     def _well_conditioned(self, probe: Probe, gaps: Sequence[tuple[Pair, Gap]]) -> list[tuple[Pair, Gap]]:
         """Without those that rounding explains. A normalisation of equal values, for one, makes much of it."""

@@ -16,7 +16,7 @@ from tensorkind.checking.pairing.pairs import Pair
 from tensorkind.checking.settings import Feeding
 from tensorkind.checking.sides.protocol import Recorded, Seen, Side, Sides, Values, kept_outputs, on_both, take_turns
 from tensorkind.dtypes import dtype, format_shape
-from tensorkind.errors import InputError, ModelError, WorkerDiedError
+from tensorkind.errors import LESS_MEMORY, InputError, ModelError, WorkerDiedError
 from tensorkind.numerics.stats import Stats, stats
 
 # No other pairing is tried once one agrees to a thousandth, and a less likely one has to halve the error.
@@ -31,6 +31,8 @@ class _RefusedError(ModelError):
 
 class CandidateRefusedError(ModelError):
     """It does not load, or does not run what the reference does."""
+
+    dataset: Dataset | None = None  # what it was fed, if it loads
 
 
 @dataclass(frozen=True)
@@ -164,7 +166,9 @@ def first_that_runs(
             failure = failure or _RefusedError(f"{ours}{remedy}")
             continue
         if isinstance(theirs, ModelError):
-            raise CandidateRefusedError(f"{theirs} The reference runs on the same inputs.{remedy}")
+            refusal = CandidateRefusedError(f"{theirs} The reference runs on the same inputs.{remedy}")
+            refusal.dataset = dataset if sides[-1].is_loaded and LESS_MEMORY not in str(theirs) else None
+            raise refusal
         for other in list(Mood)[1:] if dataset.is_generated and mood is Mood.USUAL and _blanks(ours) else ():
             with suppress(_RefusedError):
                 retried = first_that_runs(sides, slots, suppliers, feeding, mood=other)

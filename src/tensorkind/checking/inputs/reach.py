@@ -17,6 +17,7 @@ _SIZING = dict.fromkeys(("range", "constantofshape", "fill", "loop", "while"), 0
 )
 _LINEAR = frozenset(["add", "sub", "mul", "neg", "sum", "addn", "batchnormalization"])
 _MOST_NUMBERS = 8  # a slice has a bound for each axis
+_EXP_OVERFLOWS = 88.7  # in float32
 _OPEN_END = 1 << 20  # slices say "to the end" with the largest integer
 
 
@@ -87,6 +88,7 @@ def _is_several(graph: Graph, name: str) -> bool:
 def _add(reach: Reach, graph: Graph, operator: Operator, *, is_direct: bool) -> None:
     edges = {bound for bound in operator.bounds or () if math.isfinite(bound)}
     edges |= set(_numbers(graph, operator)) if _compares(operator) else set()
+    edges |= {_EXP_OVERFLOWS} if operator.kind == "exp" else set()
     is_plain = operator.role in (*INCIDENTAL, Role.SELECT, Role.LOOKUP) or operator.kind in _LINEAR
     written = graph.specs.get(operator.outputs[0]) if operator.kind == "cast" else None
     is_truncated = bool((target := operator.casts_to or (written and written.dtype)) and not target.is_float)

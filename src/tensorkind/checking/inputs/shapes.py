@@ -69,7 +69,7 @@ def dimension_kind(dims: Sequence[Dim], axis: int, *names: Dim) -> str:
         ("channels", r"channel|\bc\b"),
         ("height", r"height|\bh\b"),
         ("width", r"width|\bw\b"),
-        ("length", r"seq|len|time|token|frame|sample"),
+        ("length", r"seq|len|time|token|frame|sample|step"),
     ):
         if re.search(pattern, name):
             return kind

@@ -1,4 +1,4 @@
-"""A candidate that runs as it is written, but not once its runtime has optimised it."""
+"""A candidate that does not run, where that is its own fault and not the machine's."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from tensorkind.checking.examination import Outcome, looks_inside
-from tensorkind.checking.inputs.planning import make_plan
+from tensorkind.checking.inputs.dataset import Dataset
+from tensorkind.checking.inputs.planning import CandidateRefusedError, make_plan
 from tensorkind.checking.inspection.fusions import first_bad
 from tensorkind.checking.inspection.layers import side_summary
 from tensorkind.checking.judging.status import Status, Verdict
@@ -20,14 +21,30 @@ from tensorkind.numerics.explain import Cause
 from tensorkind.runtimes.registry import Choice
 
 
-def broken_by_optimiser(
-    sides: Sides,
-    choices: Sequence[Chosen],
-    signature: str | None,
-    request: Request,
-    refusal: ModelError,
+def weighed_refusal(
+    sides: Sides, choices: Sequence[Chosen], signature: str | None, request: Request, refusal: CandidateRefusedError
 ) -> Outcome | None:
-    """None unless the same runtime's reference kernels run it. Options are the user's own, and may be the trouble."""
+    """None if the cause may be a missing kernel, a wrong option or the like, which is an error."""
+    if dataset := _run_unoptimised(sides, choices, signature, request):
+        return refused(
+            sides,
+            request,
+            dataset,
+            f"it runs unoptimised, but not optimised: {refusal}",
+            "optimising fails from here on",
+        )
+    dataset = refusal.dataset
+    if dataset and any(feed.specs.candidate.static_shape is None for feed in dataset.feeds):
+        return refused(
+            sides, request, dataset, str(refusal), "it cannot run these sizes, which the model declares free"
+        )
+    return None
+
+
+def _run_unoptimised(
+    sides: Sides, choices: Sequence[Chosen], signature: str | None, request: Request
+) -> Dataset | None:
+    """What the same runtime's reference kernels run. Options are the user's own, and may be the trouble."""
     chosen = choices[CANDIDATE]
     if not isinstance(chosen, Choice) or chosen.kernels != chosen.runtime:
         return None
@@ -38,24 +55,26 @@ def broken_by_optimiser(
             return None
         with ExitStack() as stack:
             unoptimised = open_sides((choices[REFERENCE], plain), signature, request.timeout, stack)
-            plan = make_plan(unoptimised, request.feeding, request.pairs)
+            return make_plan(unoptimised, request.feeding, request.pairs).dataset
     except Error:
         return None
-    cause = Cause("refused", f"it runs on {plain.kernels}, but not optimised. {refusal}".rstrip("."))
-    fed = plan.dataset.sample(0).feeds[CANDIDATE]
+
+
+def refused(sides: Sides, request: Request, dataset: Dataset, why: str, blame: str) -> Outcome:
+    """`why` is said of the outputs, and `blame` of the operator."""
+    cause, fed = Cause("refused", why.rstrip(".")), dataset.sample(0).feeds[CANDIDATE]
+    layers = _refusing_layer(sides[CANDIDATE], fed, replace(cause, text=blame)) if looks_inside(sides, request) else ()
     reference, candidate = (side_summary(side, None, ()) for side in sides)
     result = Result(
         Verdict.DIFFER,
         reference,
         candidate,
-        samples=0,
-        seed=plan.dataset.seed,
-        is_invented=plan.dataset.is_invented,
-        inputs=tuple(feed.summary() for feed in plan.dataset.feeds),
-        outputs=tuple(refused_output(pair, cause) for pair in plan.outputs),
-        layers=refusing_layer(sides[CANDIDATE], fed, replace(cause, text="optimising fails from here on"))
-        if looks_inside(sides, request)
-        else (),
+        samples=1,
+        seed=dataset.seed,
+        is_invented=dataset.is_invented,
+        inputs=tuple(feed.summary() for feed in dataset.feeds),
+        outputs=tuple(refused_output(name, cause) for name in sides[REFERENCE].graph.source.outputs),
+        layers=layers,
         ranges=(),
         compared=0,
         notes=(),
@@ -63,10 +82,13 @@ def broken_by_optimiser(
     return Outcome(result, sides, None)
 
 
-def refusing_layer(side: Side, fed: Values, cause: Cause) -> tuple[Layer, ...]:
+def _refusing_layer(side: Side, fed: Values, cause: Cause) -> tuple[Layer, ...]:
     """The first operator that the side cannot run together with all before it; nothing if every part does run."""
     side.unload()
-    side.open_up(fed)
+    try:
+        side.open_up(fed)
+    except ModelError:  # a side that is traced has no operators for what it cannot run
+        return ()
     graph, cut = side.graph, side.cut
 
     def fails(name: str) -> bool:
