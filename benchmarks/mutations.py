@@ -1,18 +1,21 @@
 """How often does `check` fail a model with one planted fault, and name that fault first?
 
     python benchmarks/mutations.py MODELS [--set SET] [--corpus CORPUS] [--only TEXT] [--kind TEXT] [--sites N]
+                                          [--runtime RUNTIME]
 
 MODELS is the folder that builders/tflite_pairs.py and builders/transformer_pairs.py wrote. A mutant counts if it runs
 and changes any real value that its operator writes on ordinary inputs. It is a hit if the check, with no flags, exits 1
 and its first fault holds the changed operator, grouped with no more products than the honest pair needs there.
+With --runtime the mutants run on that, and the references on their default; a model that it refuses is left out.
 """
 
 import argparse
 import multiprocessing
 import random
+import tempfile
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -54,6 +57,10 @@ class Target:
     path: Path
     references: tuple[Path, ...]
     inputs: Path | None = None
+    runtime: str | None = None
+
+    def side(self, path):
+        return f"{path}@{self.runtime}" if self.runtime else path
 
 
 @dataclass(frozen=True)
@@ -132,6 +139,9 @@ def counted_mutants(target, kind):
                 with tk.open(mutant.content, threads=1) as model:
                     model.run(dict(enumerate(samples[0])))
                     changed = real_values(model, mutant.tensor, samples)
+                if target.runtime:
+                    with tk.open(mutant.content, target.runtime, threads=1) as other:
+                        other.run(dict(enumerate(samples[0])))
             except tk.Error:
                 continue  # the runtime itself refuses it
             if not np.array_equal(real_values(original, mutant.original_tensor, samples), changed, equal_nan=True):
@@ -155,7 +165,7 @@ def check_honest(target):
         for reference in target.references:
             products = Counter()
             try:
-                report = tk.check(reference, target.path)
+                report = tk.check(reference, target.side(target.path))
             except tk.Error as error:
                 found[reference] = f"error: {error}", products
                 continue
@@ -165,10 +175,13 @@ def check_honest(target):
     return found
 
 
-def judge(reference, mutant, graph, honest_products):
+def judge(target, reference, mutant, graph, honest_products):
     """Whether the check exits 1, whether it is a hit, and what it said."""
     try:
-        report = tk.check(reference, mutant.content)
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, target.path.name)
+            path.write_bytes(mutant.content)
+            report = tk.check(reference, target.side(path))
     except tk.Error as error:
         return False, False, f"error: {error}"
     exits_1 = report.verdict in EXIT_1
@@ -190,7 +203,7 @@ def run_trials(arguments, target, kind, honest):
             if arguments.count:
                 trials.append(Trial(target.column, kind))
                 continue
-            exits_1, is_hit, said = judge(reference, mutant, graph, honest[reference][1])
+            exits_1, is_hit, said = judge(target, reference, mutant, graph, honest[reference][1])
             trials.append(Trial(target.column, kind, exits_1, is_hit))
             if is_hit:
                 continue
@@ -200,7 +213,7 @@ def run_trials(arguments, target, kind, honest):
                 path = arguments.save / f"{target.name} {kind} {site}{target.path.suffix}".replace(" ", "-")
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(mutant.content)
-                line += f"; tensorkind check {reference} {path}"
+                line += f"; tensorkind check {reference} {target.side(path)}"
             print(line, flush=True)
     return trials
 
@@ -225,6 +238,7 @@ def parse_arguments():
     parser.add_argument("--sites", type=int, default=5, help="mutants for each model and kind, at most")
     parser.add_argument("--save", type=Path, metavar="DIR", help="writes each missed mutant there")
     parser.add_argument("--count", action="store_true", help="only counts the mutants; nothing is checked")
+    parser.add_argument("--runtime", help="what would follow the @, such as micro or openvino:f32")
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
     if arguments.corpus and arguments.set != "development":
@@ -236,12 +250,22 @@ def is_chosen(name, texts):
     return not texts or any(text in name for text in texts)
 
 
+def is_loadable(target):
+    try:
+        tk.open(target.side(target.path)).close()
+    except tk.Error as error:
+        print(f"left out: {error}")
+        return False
+    return True
+
+
 def main():
     arguments = parse_arguments()
     targets = list(built_targets(arguments.models / arguments.set))
     if arguments.corpus:
         targets += corpus_targets(arguments.corpus / "models")
-    targets = [target for target in targets if is_chosen(target.name, arguments.only)]
+    targets = [replace(each, runtime=arguments.runtime) for each in targets if is_chosen(each.name, arguments.only)]
+    targets = list(filter(is_loadable, targets))
     kinds = [kind for kind in KINDS if is_chosen(kind, arguments.kind)]
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
         honest = {} if arguments.count else dict(zip(targets, pool.map(check_honest, targets), strict=True))

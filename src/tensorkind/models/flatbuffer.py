@@ -1,4 +1,4 @@
-"""Reads flatbuffers that have no generated classes at hand. A table is a dict of the fields that it holds."""
+"""Reads and writes flatbuffers that have no generated classes. A table is a dict of the fields that it holds."""
 
 import mmap
 import struct
@@ -11,7 +11,8 @@ import numpy as np
 Table = dict[str, Any]
 Data = bytes | mmap.mmap
 
-_NUMBER_VECTORS = {"ints": "i", "longs": "q", "floats": "f"}
+_NUMBER_VECTORS = {"ints": "i", "uints": "I", "longs": "q", "floats": "f", "doubles": "d"}
+_DATA_ALIGNMENT = 8
 
 
 def contents_of(source: Path | bytes) -> Data:
@@ -24,8 +25,8 @@ def contents_of(source: Path | bytes) -> Data:
 class Schema:
     """Each table lists its fields as NAME:KIND in slot order, with - for one that is not read.
 
-    A kind is a struct letter, text, bytes, ints, longs, floats, a table, [a table or text], or a union. A union gives
-    the table for each value of the field NAME_type.
+    A kind is a struct letter, text, bytes, a vector of numbers such as ints, a table, [a table or text], or a union. A
+    union gives the table for each value of the field NAME_type.
     """
 
     def __init__(self, tables: Mapping[str, str], unions: Mapping[str, Sequence[str] | Mapping[int, str]]) -> None:
@@ -39,6 +40,43 @@ class Schema:
         """Damage shows as an IndexError, a ValueError or a RecursionError. Vectors of bytes are views of `data`."""
         table: Table = _Decoder(self, data).follow(0, root)
         return table
+
+    def encode(self, table: Table, root: str, identifier: bytes) -> bytes:
+        import flatbuffers
+
+        builder = flatbuffers.Builder(1 << 16)
+        builder.Finish(self._write(builder, table, root), identifier)
+        return bytes(builder.Output())
+
+    def _write(self, builder: Any, value: Any, kind: str) -> Any:
+        if kind == "text":
+            return builder.CreateSharedString(value)
+        if kind == "bytes":
+            builder.Prep(_DATA_ALIGNMENT, value.size)
+            return builder.CreateByteVector(value.tobytes())
+        if kind in _NUMBER_VECTORS:
+            return builder.CreateNumpyVector(np.array(value, f"<{_NUMBER_VECTORS[kind]}"))
+        if isinstance(value, Mapping):
+            return self._write_table(builder, dict(value), kind)
+        offsets = [self._write(builder, item, kind[1:-1]) for item in value]
+        builder.StartVector(4, len(offsets), 4)
+        for offset in reversed(offsets):
+            builder.PrependUOffsetTRelative(offset)
+        return builder.EndVector()
+
+    def _write_table(self, builder: Any, table: Table, name: str) -> Any:
+        fields = self.fields[name]
+        present = [(slot, field, kind) for slot, (field, kind) in enumerate(fields) if field in table]
+        stored = [
+            table[field] if len(kind) == 1 else self._write(builder, table[field], self.kind_in(table, field, kind))
+            for _, field, kind in present
+        ]
+        builder.StartObject(len(fields))
+        for (slot, _, kind), value in zip(present, stored, strict=True):
+            method = np.dtype(kind).name.capitalize() if len(kind) == 1 else "UOffsetTRelative"
+            getattr(builder, f"Prepend{method}")(value)
+            builder.Slot(slot)
+        return builder.EndObject()
 
 
 class _Decoder:

@@ -29,9 +29,10 @@ _BUILT_IN = {
         ModelFormat("tflite", "tensorkind.models.tflite.graph", "litert"),
         ModelFormat("tosa", "tensorkind.models.tosa.graph", "tosa"),
         ModelFormat("xml", "tensorkind.models.openvino.graph", "openvino"),
+        ModelFormat("pte", "tensorkind.models.executorch.graph", "executorch"),
     )
 }
-_FLATBUFFER_IDENTIFIERS = {b"ORTM": "ort", b"TFL3": "tflite", b"TOSA": "tosa"}
+_FLATBUFFER_IDENTIFIERS = {b"ET12": "pte", b"ORTM": "ort", b"TFL3": "tflite", b"TOSA": "tosa"}
 
 
 def _format_named(name: str) -> ModelFormat | None:

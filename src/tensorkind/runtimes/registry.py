@@ -53,6 +53,7 @@ _BUILT_IN = {
             install=_EXTRA.format("openvino"),
         ),
         _own("micro", "tflite", install=_EXTRA.format("micro"), view=_micro_view),
+        _own("executorch", "pte", install=_EXTRA.format("executorch")),
     )
 }
 

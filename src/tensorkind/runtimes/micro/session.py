@@ -1,11 +1,8 @@
 """TFLite Micro's reference kernels, built for this machine. Option: arena=BYTES."""
 
 import math
-import os
 import re
-import tempfile
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
 import numpy as np
 import tflite_micro
@@ -14,9 +11,10 @@ from tensorkind.dtypes import format_shape
 from tensorkind.errors import InputError, ModelError
 from tensorkind.models.graph import Source
 from tensorkind.models.tflite.parser import TfliteModel, items, read_tflite_model
+from tensorkind.runtimes.listening import with_its_words
 from tensorkind.runtimes.protocol import Options, Value
 
-Result = TypeVar("Result")
+_CANNOT_LOAD = "TFLite Micro cannot load the model"
 _WIDEST_ELEMENT = 8  # bytes; this also leaves room for the kernels' scratch tensors, of wider types than their outputs
 _OVERHEAD, _LARGEST_ARENA = 1 << 20, (1 << 31) - 1
 _BYTES_PER_TENSOR = 1 << 10
@@ -41,16 +39,16 @@ class MicroSession:
         # A part of the model with its tensors exposed needs more room than the board has.
         arena = int(asked) if asked and not source.is_variant else _ample_arena(model)
         content = model.entry_point(*source.binding[:3])  # it runs the first subgraph alone, from memory
-        self._interpreter, _ = _with_its_words(
-            lambda: tflite_micro.runtime.Interpreter.from_bytes(content, arena_size=arena), "load"
+        self._interpreter, _ = with_its_words(
+            lambda: tflite_micro.runtime.Interpreter.from_bytes(content, arena_size=arena), _CANNOT_LOAD
         )
         if not source.is_variant:
-            _, printed = _with_its_words(self._interpreter.print_allocations, "load")
+            _, printed = with_its_words(self._interpreter.print_allocations, _CANNOT_LOAD)
             used = re.findall(r"allocation total (\d+) bytes", printed)
             self.notes = tuple(f"TFLite Micro used {int(size):,} bytes of its arena on this machine." for size in used)
 
     def run(self, inputs: Sequence[Value]) -> list[Value]:
-        return _with_its_words(lambda: self._run(inputs), "run")[0]
+        return with_its_words(lambda: self._run(inputs), "TFLite Micro cannot run the model")[0]
 
     def _run(self, inputs: Sequence[Value]) -> list[Value]:
         interpreter = self._interpreter
@@ -71,24 +69,3 @@ def _ample_arena(model: TfliteModel) -> int:
     tensors = [tensor for subgraph in model.tree.subgraphs for tensor in items(subgraph.tensors)]
     values = sum(math.prod(items(tensor.shape)) for tensor in tensors)
     return min(_OVERHEAD + _WIDEST_ELEMENT * max(values, 0) + _BYTES_PER_TENSOR * len(tensors), _LARGEST_ARENA)
-
-
-def _with_its_words(call: Callable[[], Result], verb: str) -> tuple[Result, str]:
-    """Also returns what it printed. Its exceptions say only that something failed; the reason is printed."""
-    log, failure = os.dup(2), None
-    result: Any = None
-    with tempfile.TemporaryFile() as heard:
-        os.dup2(heard.fileno(), 2)
-        try:
-            result = call()
-        except (RuntimeError, ValueError) as error:
-            failure = error
-        finally:
-            os.dup2(log, 2)
-            os.close(log)
-        heard.seek(0)
-        printed = heard.read().decode(errors="replace")
-    if failure is None:
-        return result, printed
-    lines = dict.fromkeys(re.sub(r"^\S+\.(?:cc|h)(?::\d+)? ", "", line).strip(" .!") for line in printed.splitlines())
-    raise ModelError(f"TFLite Micro cannot {verb} the model: {'. '.join(filter(None, lines)) or failure}.")

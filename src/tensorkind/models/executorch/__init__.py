@@ -1,0 +1,1 @@
+"""ExecuTorch's .pte files, with the graphs inside their XNNPACK delegates."""
