@@ -12,10 +12,12 @@ from tensorkind.checking.inputs.planning import first_that_runs
 from tensorkind.checking.inputs.shapes import InputSpecs
 from tensorkind.checking.measuring.precision import lineages
 from tensorkind.checking.measuring.sampling import chunk_size
+from tensorkind.checking.request import SideLike
 from tensorkind.checking.results import InputSummary
 from tensorkind.checking.settings import Feeding
-from tensorkind.checking.sides.live import LiveSide
+from tensorkind.checking.sides.hosted import HostedSide
 from tensorkind.checking.sides.manifest import EXPOSED, Manifest
+from tensorkind.checking.sides.opening import open_alone
 from tensorkind.checking.sides.protocol import REFERENCE, Sample, Values
 from tensorkind.checking.windows.scratch import Scratch
 from tensorkind.checking.windows.walk import Route, Walk, every_tensor
@@ -28,8 +30,6 @@ from tensorkind.models.graph import Graph
 from tensorkind.numerics.arrays import Array
 from tensorkind.numerics.compare import compare
 from tensorkind.numerics.quantized import Quantized
-from tensorkind.runtimes.model import open as open_model
-from tensorkind.runtimes.registry import ModelLike
 from tensorkind.runtimes.worker.process import DEFAULT_TIMEOUT
 
 
@@ -59,7 +59,7 @@ def with_scales(graph: Graph, tensors: Mapping[str, Array]) -> dict[str, Array |
 
 
 def record(
-    model: ModelLike,
+    model: SideLike,
     output: str | os.PathLike[str],
     feeding: Feeding,
     *,
@@ -70,14 +70,12 @@ def record(
     path = Path(output)
     holds_one = check_tensor_output(path).single
     with ExitStack() as stack:
-        side = LiveSide(REFERENCE, stack.enter_context(open_model(model, signature=signature, timeout=timeout)))
+        side, feeding = open_alone(model, feeding, signature, timeout, stack)
         side.load()
         graph = side.graph
         refuse_overwrite(path, *files_read([graph], feeding))
         if layers and side.why_closed:
             raise InputError(f"{side.why_closed} Leave out --layers.")
-        if holds_one and (layers or len(graph.outputs) > 1):
-            raise InputError(f"{path} can hold one tensor, but there are more to record. Use .safetensors or .npz.")
         named = {name for name, _ in feeding.data}
         described = [InputSpecs(spec, spec) for spec in graph.inputs if spec.required or spec.name in named]
         slots = slots_for((graph, graph), described, feeding)
@@ -85,6 +83,11 @@ def record(
         dataset, first_results, _ = first_that_runs([side], slots, suppliers, feeding)
         if feeding.samples is None and all(len(supplier) == 1 for supplier in suppliers.values()):
             dataset = replace(dataset, count=1)
+        if layers and isinstance(side, HostedSide):
+            side.open_up(dataset.sample(0).feeds[REFERENCE])
+        graph = side.graph
+        if holds_one and (layers or len(graph.outputs) > 1):
+            raise InputError(f"{path} can hold one tensor, but there are more to record. Use .safetensors or .npz.")
         route, scratch = Route(graph) if layers and side.cut else None, Scratch()
         columns: dict[str, Array] = {}
         size = chunk_size(dataset, first_results)
@@ -93,6 +96,8 @@ def record(
             for sample, results in zip(samples, side.outputs(samples), strict=True):
                 _add_sample(columns, sample.feeds[REFERENCE], sample, scratch)
                 _add_sample(columns, {name: results[name] for name in graph.source.outputs}, sample, scratch)
+            for sample in (each for each in samples if layers and not graph.holds_for(each.feeds[REFERENCE])):
+                raise InputError(f"{graph.label} runs other operators on {sample.name}. Record the samples one by one.")
             whole = [list(map(side.expose, samples))] if layers and side.expose else []
             for window in every_tensor(Walk(side, route, samples, route.places)) if route else whole:
                 for sample, values in zip(samples, window, strict=True):
@@ -123,7 +128,7 @@ def record(
         replace(spec, dtype=dtype(columns[spec.name].dtype), shape=columns[spec.name].shape) for spec in graph.outputs
     )
     summaries = tuple(feed.summary() for feed in dataset.feeds)
-    return Recording(str(side.model.choice), path, dataset.count, summaries, written, len(inner), holds_one)
+    return Recording(f"{graph.label}@{side.kernels}", path, dataset.count, summaries, written, len(inner), holds_one)
 
 
 def _add_sample(columns: dict[str, Array], values: Values, sample: Sample, scratch: Scratch) -> None:

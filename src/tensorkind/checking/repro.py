@@ -13,12 +13,14 @@ from tensorkind.checking.settings import Feeding
 from tensorkind.checking.sides.manifest import Manifest
 from tensorkind.checking.sides.protocol import CANDIDATE, REFERENCE, Values
 from tensorkind.dtypes import TensorSpec, dtype
-from tensorkind.errors import FileError
+from tensorkind.errors import FileError, ModelError
 from tensorkind.files.atomic import atomic_folder, require_writable
 from tensorkind.files.outputs import refuse_overwrite
 from tensorkind.files.store import save
+from tensorkind.models.calls import CallGraph
 from tensorkind.models.graph import Graph, Source
 from tensorkind.numerics.compare import compare
+from tensorkind.runtimes.hosted.protocol import as_model_error
 
 _MOST_FAULTS = 8
 _WRITTEN = [
@@ -77,7 +79,13 @@ def _write_fault(outcome: Outcome, fault: Layer, group: Group, folder: Path) -> 
     files, beside = {}, []
     for side in outcome.sides:
         if side.cut and group.spans[side.position].operators:
-            source = _alone(side.graph, pair.names[side.position], stored[side.position])
+            try:
+                with as_model_error(f"Saving a part of {side.graph.label}"):
+                    source = _alone(side.graph, pair.names[side.position], stored[side.position])
+            except ModelError:  # a framework may be unable to save what it can run
+                if side.position == subject:
+                    raise
+                continue
             files[side.position] = f"{'operator' if side.position == subject else 'reference'}.{source.format}"
             (folder / files[side.position]).write_bytes(source.read())
             for extension, content in source.companions.items():
@@ -100,9 +108,8 @@ def _write_fault(outcome: Outcome, fault: Layer, group: Group, folder: Path) -> 
         tolerance = ["--min-snr", f"{(found.snr_db + fault.explained_snr_db) / 2:.1f}"]
     else:
         tolerance = ["--atol", f"{found.max_abs_error / 2:.3g}"]
-    command = shlex.join(
-        ["tensorkind", "check", "expected.npz", f"{files[subject]}@{outcome.sides[subject].kernels}", *tolerance]
-    )
+    kernels = f"@{outcome.sides[subject].kernels}" * (not isinstance(graph, CallGraph))
+    command = shlex.join(["tensorkind", "check", "expected.npz", files[subject] + kernels, *tolerance])
     (folder / "reproduce.sh").write_text(f'#!/bin/sh\ncd "$(dirname "$0")" && {command}\n', encoding="utf-8")
     (folder / "reproduce.sh").chmod(0o755)
     twin = f" {files[REFERENCE]} is its counterpart in the reference." if len(files) == 2 else ""

@@ -9,7 +9,7 @@ from tensorkind.cli.output import JsonFlag, show, show_json
 
 
 def command(
-    model: Annotated[str, typer.Argument(help="MODEL[@RUNTIME[:OPTION,...]]")],
+    model: Annotated[str, typer.Argument(help="MODEL[@RUNTIME[:OPTION,...]], or script.py:NAME.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Such as run.safetensors or run.npz.")],
     layers: Annotated[bool, typer.Option("--layers", help="Record inner tensors too.")] = False,
     inputs: options.Inputs = None,

@@ -94,6 +94,10 @@ class CallGraph(Graph):
     def compute(self, operators: Sequence[Operator], outputs: Sequence[str], fed: Arrays) -> dict[str, NDArray[Any]]:
         """Runs these operators, with the `replaced` constants."""
 
+    @abstractmethod
+    def saved(self, operators: Sequence[Operator], inputs: Sequence[TensorSpec], outputs: Sequence[str]) -> bytes:
+        """These operators as a file of the framework's."""
+
     def slot(self, name: str) -> Hashable:
         return name
 
@@ -113,7 +117,8 @@ class CallGraph(Graph):
             return compute({spec.name: fed[spec.name] for spec in inputs})
 
         compute = partial(self.compute, operators, outputs)
-        return Source(self.label, self.source.format, b"", tuple(inputs), tuple(outputs), binding=run)
+        content = self.saved(operators, inputs, outputs) if standalone else b""
+        return Source(self.label, self.source.format, content, tuple(inputs), tuple(outputs), binding=run)
 
 
 class BareGraph(Graph):

@@ -5,11 +5,15 @@ from collections.abc import Iterator
 from tensorkind.checking.inspection.inspect import Inspection
 from tensorkind.checking.judging.operators import explained_db
 from tensorkind.checking.judging.status import Status
+from tensorkind.checking.measuring.constants import compare_constants
 from tensorkind.checking.measuring.ranges import RangeUse
+from tensorkind.checking.pairing.groups import Group
 from tensorkind.checking.pairing.pairs import End, Pair
+from tensorkind.checking.pairing.structure import Structures
 from tensorkind.checking.results import Layer, SideSummary, TensorRange
 from tensorkind.checking.sides.protocol import Seen, Side
 from tensorkind.checking.sketch import Sketch
+from tensorkind.models.graph import PRODUCTS, Operator
 from tensorkind.numerics.arrays import Array
 from tensorkind.numerics.compare import compare
 from tensorkind.numerics.measures import decibels
@@ -22,8 +26,7 @@ def layers_of(inspection: Inspection) -> Iterator[Layer]:
     for names, finding in inspection.findings.items():
         group, own, explanation = finding.group, finding.own, inspection.explanations[names]
         main = explanation.culprit or group.spans[group.shown].main
-        # The reference is the one that the user wrote, but only the candidate's operator may have been singled out.
-        origins = [*filter(None, [explanation.culprit]), *(span.main for span in group.spans if span.operators)]
+        origin = _origin(group, explanation.culprit, inspection.structures)
         yield Layer(
             op=main.type,
             reference=names[0],
@@ -41,13 +44,34 @@ def layers_of(inspection: Inspection) -> Iterator[Layer]:
             shape=own.shape,
             step=group.pair.coarser.step or None,
             clipped_share=clipped.get(names, 0.0),
-            module=next((each.module for each in origins if each.module), None),
-            source=next((each.source for each in origins if each.source), None),
             reference_float64_db=explanation.float64_db and explanation.float64_db[0],
             candidate_float64_db=explanation.float64_db and explanation.float64_db[1],
+            module=origin.module if origin else None,
+            source=origin.source if origin else None,
             causes=explanation.causes,
             example=explanation.example,
         )
+
+
+def _origin(group: Group, culprit: Operator | None, structures: Structures) -> Operator | None:
+    """The operator whose module and line are shown: the reference's, which the user wrote, if it knows them."""
+    ours, theirs = group.spans
+    if any(operator.module or operator.source for operator in ours.operators):
+        return (culprit and _counterpart(culprit, group, structures)) or ours.main
+    return culprit or (theirs.main if theirs.operators else None)
+
+
+def _counterpart(culprit: Operator, group: Group, structures: Structures) -> Operator | None:
+    """The reference's operator that holds the same constants as the candidate's, or else is alone of its kind."""
+    ours = group.spans[0]
+    if len({(operator.module, operator.source) for operator in ours.operators}) == 1:
+        return None
+    if culprit.role in PRODUCTS and len(products := ours.having(*PRODUCTS)) == 1:
+        return products[0]  # also for a bias that it took over from a normalisation
+    terms = (match.terms for match in compare_constants(group, structures))
+    readers = [first.reader for first, second in terms if first and second and second.reader == culprit]
+    alike = [operator for operator in ours.operators if operator.kind == culprit.kind]
+    return next(iter(readers or alike[: len(alike) == 1]), None)
 
 
 def tensor_range(use: RangeUse, inspection: Inspection) -> TensorRange:

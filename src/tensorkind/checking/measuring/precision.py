@@ -23,8 +23,8 @@ def precision_of(graph: Graph, operator: Operator) -> float:
     bits += [Encoding(element).precision for element in (operator.casts_to, operator.computes_in) if element]
     for name in (*operator.inputs, *operator.outputs):
         if (spec := graph.specs.get(name)) and name not in operator.parameters:
-            is_weight = name in graph.constants and operator.role in (*PRODUCTS, Role.CONVERT) and spec.size != 1
-            is_unscaled = is_weight and spec.dtype.is_integer and spec.dtype.bits <= 16
+            is_code = spec.dtype.is_integer and spec.dtype.bits <= 16 and spec.size != 1
+            is_unscaled = is_code and operator.role in (*PRODUCTS, Role.CONVERT) and graph.stored_behind(name)[0]
             bits.append(spec.dtype.bits if is_unscaled else Encoding.of(spec).precision)
     return min(bits)
 

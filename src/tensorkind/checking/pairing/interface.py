@@ -211,6 +211,11 @@ def pair_outputs(
         return not _GENERATED_NAME.search(reference.public_names.get(name, name))
 
     named = _by_name((reference, candidate), list(ours), list(theirs), overrides.partners, is_meaningful)
+    is_tuple = any(all(map(_POSITION.fullmatch, side)) for side in (ours, theirs))
+    if is_tuple and len(ours) == len(theirs) and _share_layouts(reference, candidate):
+        # An exporter keeps a tuple's order, and only by that can a caller tell results of one shape apart.
+        in_order = {a: b for a, b in zip(ours, theirs, strict=True) if ours[a].shape == theirs[b].shape}
+        named |= {a: b for a, b in in_order.items() if a not in named and b not in named.values()}
     paired = {name: found for name, other in named.items() if other and (found := best(name, other))}
     # A dump may hold a model's inner tensors under their own names.
     inner = {name for graph in (reference, candidate) for name in graph.producers if name not in graph.source.outputs}

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkind.checking.inputs.dataset import MOST_DEFAULT_SAMPLES
 from tensorkind.checking.inputs.folders import samples_in
 from tensorkind.checking.inputs.shapes import MAX_GENERATED_ELEMENTS, InputSpecs, attempts, resolve
 from tensorkind.checking.pairing.layouts import channel_moves, reordered
@@ -43,22 +44,22 @@ class Bound:
 
 def bind(model: Hosted, supplied: Supplied, other: Graph | None) -> tuple[Bound, Supplied]:
     """`other` is the other side, if its inputs are known. Also returns what was supplied, as flat arrays and files."""
+    has_arrays = any(leaves_of(item, "") for _, item in supplied)
     if model.declared:
-        flat = _flat_for(model.declared.inputs, supplied)
+        flat = _flat_for(model.declared.inputs, supplied, has_arrays=has_arrays)
         return _first_accepted(model, [model.declared], {n: v for n, v in flat if n and is_array(v)}), flat
     model = model.suited_to(other) if other else model
-    known = other.public_names if other else {}
-    declared = [replace(s, name=known.get(s.name, s.name)) for s in (other.inputs if other else ()) if s.required]
-    parameters = Routes(model.signature).keywords
-    theirs = {name for spec in (other.inputs if other else ()) for name in (spec.name, known.get(spec.name))}
-    rest = [(n, item) for n, item in supplied if _is_file(n, item) or (n in theirs and n not in parameters)]
-    examples = [entry for entry in supplied if not any(entry[1] is item and entry[0] == n for n, item in rest)]
+    inputs, public = (other.inputs, other.public_names) if other else ((), {})
+    declared = [replace(spec, name=public.get(spec.name, spec.name)) for spec in inputs if spec.required]
+    theirs = {spec.name for spec in (*inputs, *declared)} - set(Routes(model.signature).keywords)
+    examples: list[tuple[str | None, Any]] = []  # arguments of the call
+    rest: list[tuple[str | None, Any]] = []  # what is fed to flat inputs, once those are known
+    for name, item in supplied:
+        is_flat = name in theirs or (name is not None and "." in name)
+        (rest if is_flat or _is_file(item, among_arrays=has_arrays) else examples).append((name, item))
     if other is None:
-        flat = [(n, item) for n, item in examples if n and "." in n]
-        examples, rest = [entry for entry in examples if not (entry[0] and "." in entry[0])], [*rest, *flat]
-        has_arrays = any(leaves_of(item, "") for _, item in examples)
-        declared = list(model.usual_inputs) if not (has_arrays or flat) else []
-        declared = declared or [spec for entry in rest for spec in _specs_in(*entry)]
+        declared = [] if has_arrays else list(model.usual_inputs)
+        declared = declared or [spec for name, item in rest for spec in _specs_in(name, item)]
         if not (declared or has_arrays):
             raise InputError(
                 f"{model.label} declares no inputs, and no other side does. "
@@ -67,25 +68,26 @@ def bind(model: Hosted, supplied: Supplied, other: Graph | None) -> tuple[Bound,
     args = [item for name, item in examples if name is None]
     routes = route(model, args, {name: item for name, item in examples if name}, declared)
     arrays = {each.name: _array(each.example) for each in routes.inputs if each.example is not None}
-    return _first_accepted(model, _interfaces(model, routes, arrays), arrays), [*arrays.items(), *rest]
+    interfaces = _interfaces(model, routes, arrays, may_split=other is None)
+    return _first_accepted(model, interfaces, arrays), [*arrays.items(), *rest]
 
 
-def _is_file(name: str | None, item: object) -> bool:
-    """A keyword's text may be a setting instead, as in reduction="mean"."""
-    return isinstance(item, os.PathLike) or (isinstance(item, str) and (name is None or is_tensor_file(item)))
+def _is_file(item: object, *, among_arrays: bool) -> bool:
+    """Among arguments, text may be a setting instead, as in reduction="mean"."""
+    return isinstance(item, os.PathLike) or (isinstance(item, str) and (is_tensor_file(item) or not among_arrays))
 
 
 def _array(example: Any) -> Array:
     return as_array(example.cpu() if hasattr(example, "cpu") else example)
 
 
-def _flat_for(inputs: Sequence[TensorSpec], supplied: Supplied) -> Supplied:
+def _flat_for(inputs: Sequence[TensorSpec], supplied: Supplied, *, has_arrays: bool) -> Supplied:
     """Nested arguments go to declared inputs by name, else in order. Settings that the export fixed are dropped."""
     names = {plain(spec.name): spec.name for spec in inputs}
     flat: list[tuple[str | None, Any]] = []
     for name, item in supplied:
         leaves = leaves_of(item, name or "")
-        if _is_file(name, item) or (name and not leaves and plain(name) in names):
+        if not leaves and (not has_arrays or _is_file(item, among_arrays=True) or plain(name or "") in names):
             flat.append((name, item))
         for leaf in leaves:
             fallback = name if leaf.value is item else None
@@ -113,7 +115,7 @@ def _specs_in(name: str | None, item: Any) -> Iterator[TensorSpec]:
             yield replace(spec, name=name or key or path.stem, description="")
 
 
-def _interfaces(model: Hosted, routes: Routes, arrays: Mapping[str, Array]) -> Iterator[Interface]:
+def _interfaces(model: Hosted, routes: Routes, arrays: Mapping[str, Array], *, may_split: bool) -> Iterator[Interface]:
     """Likeliest first. The model may want another float type, its channels elsewhere, or one sample at a time."""
     public_names = {each.name: each.declared.name for each in routes.inputs if each.declared}
     offered = [_offered(each, arrays.get(each.name)) for each in routes.inputs]
@@ -123,8 +125,12 @@ def _interfaces(model: Hosted, routes: Routes, arrays: Mapping[str, Array]) -> I
         theirs if each.example is not None and not isinstance(each.example, np.ndarray) else ours
         for each, theirs, ours in zip(routes.inputs, offered, own, strict=True)
     ]
+    counts = {spec.shape[0] if spec.shape and len(spec.shape) > 1 else None for spec in offered}
+    # More rows than a check would generate are a data set, and fewer are one call, just as the user wrote it.
+    is_data_set = may_split and len(counts) == 1 and isinstance(n := counts.pop(), int) and n > MOST_DEFAULT_SAMPLES
+    changes = [_any_batch] * is_data_set + [_unchanged, _channels_first, _channels_last] + [_one_sample] * may_split
     seen = []
-    for change, specs in product((_unchanged, _channels_first, _channels_last, _one_sample), (meant, own, offered)):
+    for change, specs in product(changes, (meant, own, offered)):
         if (inputs := tuple(map(change, specs))) not in seen:
             seen.append(inputs)
             yield Interface(inputs, routes.arguments, public_names)
@@ -157,6 +163,10 @@ def _channels_first(spec: TensorSpec) -> TensorSpec:
 
 def _channels_last(spec: TensorSpec) -> TensorSpec:
     return _moved(spec, 0)
+
+
+def _any_batch(spec: TensorSpec) -> TensorSpec:
+    return replace(spec, shape=("batch", *(spec.shape or ())[1:]))
 
 
 def _one_sample(spec: TensorSpec) -> TensorSpec:

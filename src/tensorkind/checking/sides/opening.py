@@ -23,6 +23,7 @@ from tensorkind.models.graph import Graph
 from tensorkind.runtimes.hosted.protocol import Hosted
 from tensorkind.runtimes.hosted.recognition import hosted_model
 from tensorkind.runtimes.model import Model
+from tensorkind.runtimes.model import open as open_model
 from tensorkind.runtimes.registry import Choice, choose
 
 
@@ -72,6 +73,21 @@ def _graph_of(choice: Chosen, signature: str | None) -> Graph | None:
         return None
     graph = RecordedSide(REFERENCE, choice.path, choice.label, bare_graph(choice.label, ())).graph
     return graph if graph.inputs else None
+
+
+def open_alone(
+    model: SideLike, feeding: Feeding, signature: str | None, timeout: float, stack: ExitStack
+) -> tuple[Side, Feeding]:
+    """For recording it."""
+    hosted = hosted_model(model)
+    if hosted is None:
+        opened = stack.enter_context(open_model(model, signature=signature, timeout=timeout))
+        return LiveSide(REFERENCE, opened), feeding
+    if signature is not None:
+        raise InputError(f"{hosted.label} has no signatures, so {signature!r} cannot be chosen.")
+    (bound,), feeding = bind_sides([hosted], feeding, None)
+    assert isinstance(bound, Bound)
+    return HostedSide(REFERENCE, bound), feeding
 
 
 def open_sides(choices: Sequence[Chosen], signature: str | None, timeout: float, stack: ExitStack) -> Sides:

@@ -1,9 +1,11 @@
 """A Keras model as its layers, with nested models and layers made of layers opened up."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import keras
@@ -58,6 +60,14 @@ class KerasGraph(CallGraph):
             given = {name: to_tensor(values) for name, values in fed.items()}
             results = run_calls([self.calls[operator.index] for operator in operators], given, outputs)
             return {name: to_array(tensor) for name, tensor in results.items()}
+
+    def saved(self, operators: Sequence[Operator], inputs: Sequence[TensorSpec], outputs: Sequence[str]) -> bytes:
+        calls = [self.calls[operator.index] for operator in operators]
+        given = {spec.name: keras.Input(batch_shape=spec.shape, dtype=spec.dtype.name) for spec in inputs}
+        with leaving_no_nodes(call.target for call in calls), TemporaryDirectory() as folder:
+            results = run_calls(calls, given, outputs)
+            keras.Model(list(given.values()), list(results.values())).save(path := Path(folder, "part.keras"))
+            return path.read_bytes()
 
 
 class Expansion:
@@ -145,9 +155,10 @@ def source_of(layer: Any) -> str | None:
 
 
 @contextmanager
-def leaving_no_nodes(model: Any) -> Iterator[None]:
+def leaving_no_nodes(outermost: Iterable[Any]) -> Iterator[None]:
     """Each symbolic call adds a node to a layer, which `summary` and `layer.output` would show."""
-    operations = [each for layer in model._flatten_layers() for each in (layer, *getattr(layer, "operations", ()))]
+    layers = [each for top in outermost for each in (top._flatten_layers() if isinstance(top, keras.Layer) else [top])]
+    operations = [each for layer in layers for each in (layer, *getattr(layer, "operations", ()))]
     counts = [(nodes, len(nodes)) for each in operations for nodes in (each._inbound_nodes, each._outbound_nodes)]
     try:
         yield

@@ -1,5 +1,6 @@
 """The operators of one traced call, behind the neutral graph view."""
 
+import io
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -13,11 +14,12 @@ from tensorkind.dtypes import TensorSpec, dtype
 from tensorkind.models.calls import Arrays, Call, CallGraph, Ref, mapped, run_calls
 from tensorkind.models.constants import Constant, Use, batch_normalization
 from tensorkind.models.graph import Graph, Operator, Role, Source
-from tensorkind.models.torch.operators import NUMBER, arguments_of, number_in, operator_of
+from tensorkind.models.torch.operators import NUMBER, arguments_of, number_in, operator_of, quantization_in
 from tensorkind.models.torch.tape import Tape
-from tensorkind.models.torch.tensors import is_plain, same_bits, to_array, to_tensor
+from tensorkind.models.torch.tensors import is_plain, same_bits, to_array, to_tensor, torch_type
 
-_CHANNELS_LAST = ("tflite", "tosa", "keras")
+# Formats with channels last, and those that do not say.
+_OTHER_LAYOUTS = ("tflite", "tosa", "keras", "recording", "python")
 
 
 @dataclass(eq=False, kw_only=True)
@@ -25,7 +27,7 @@ class TorchGraph(CallGraph):
     stored: Mapping[str, torch.Tensor]
     device: torch.device
     seeded: Callable[[], AbstractContextManager[Any]]  # keeps random operators off the caller's generator
-    retrace: Callable[[Arrays], "TorchGraph"]
+    retrace: Callable[[Arrays], "TorchGraph"] | None  # None if no value reached the Python code
 
     def constant(self, name: str) -> NDArray[Any]:
         return to_array(self.stored[name])
@@ -54,9 +56,11 @@ class TorchGraph(CallGraph):
         )
 
     def lays_out_like(self, other: Graph) -> bool:
-        return other.source.format not in (*_CHANNELS_LAST, "recording", "python")
+        return other.source.format not in _OTHER_LAYOUTS
 
     def holds_for(self, fed: Arrays) -> bool:
+        if self.retrace is None:
+            return True
         other = self.retrace(fed)
         return (
             list(map(_form, self.calls)) == list(map(_form, other.calls))
@@ -76,6 +80,18 @@ class TorchGraph(CallGraph):
             return self._computed(operators, [output], {name: fed[name] for name in reached}, _widely)[output]
         except (RuntimeError, KeyError):  # a kernel has no float64 form, or an input is missing
             return None
+
+    def saved(self, operators: Sequence[Operator], inputs: Sequence[TensorSpec], outputs: Sequence[str]) -> bytes:
+        calls, names = [self.calls[operator.index] for operator in operators], [spec.name for spec in inputs]
+
+        def forward(*values: torch.Tensor) -> dict[str, torch.Tensor]:
+            return run_calls(calls, {**self.stored, **dict(zip(names, values, strict=True))}, outputs)
+
+        module, file = torch.nn.Module(), io.BytesIO()
+        module.forward = forward
+        examples = (torch.ones(spec.shape, dtype=torch_type(spec.dtype), device=self.device) for spec in inputs)
+        torch.export.save(torch.export.export(module, tuple(examples)), file)
+        return file.getvalue()
 
     def _computed(
         self, operators: Sequence[Operator], outputs: Sequence[str], fed: Arrays, invoke: Any
@@ -102,6 +118,8 @@ def graph_of(tape: Tape, source: Source, outputs: Sequence[TensorSpec], **fields
     specs = {ref.name: replace(spec, name=ref.name) for ref, spec in tape.specs.items() if spec and ref.name in needed}
     stored = {ref.name: tensor for ref, tensor in tape.stored.items() if ref.name in needed}
     for call in calls:
+        if (found := quantization_in(call, stored)) and found[0] in specs:
+            specs[found[0]] = replace(specs[found[0]], quantization=found[1])
         if (number := number_in(call)) is not None:
             is_float = any(name in specs and specs[name].dtype.is_float for name in (*call.reads, *call.writes))
             name = call.writes[0] + NUMBER

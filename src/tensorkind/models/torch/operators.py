@@ -1,12 +1,14 @@
 """What PyTorch's operators do."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
-from tensorkind.dtypes import dtype
+from tensorkind.dtypes import Quantization, dtype
 from tensorkind.models.calls import Call, Ref
 from tensorkind.models.graph import Operator, Role, role_table
 from tensorkind.models.torch.tape import DECISIONS, operator_name
@@ -87,6 +89,25 @@ def number_in(call: Call) -> float | None:
     return other if isinstance(other, int | float) and call.writes else None
 
 
+def quantization_in(call: Call, stored: Mapping[str, torch.Tensor]) -> tuple[str, Quantization] | None:
+    """The integer tensor that it writes or reads, with its scales if those are constants."""
+    if (
+        getattr(call.target, "namespace", "") != "quantized_decomposed"
+        or _ROLES.get(name := operator_name(call.target)) is None
+    ):
+        return None
+    given = [stored.get(each.name) if isinstance(each, Ref) else each for each in call.args[1:3]]
+    if given[0] is None:
+        return None
+    scale, zero = (np.asarray(0 if each is None else each) for each in given)
+    found = (
+        Quantization(scale.astype(np.float32), zero, call.args[3])
+        if name.endswith("channel")
+        else Quantization(float(np.float32(scale.item())), int(zero.item()))
+    )
+    return call.reads[0] if name.startswith("de") else call.writes[0], found
+
+
 def operator_of(index: int, call: Call) -> Operator:
     name, arguments = operator_name(call.target), arguments_of(call)
     role, inputs = _ROLES.get(name, Role.OTHER), call.reads
@@ -112,7 +133,7 @@ def operator_of(index: int, call: Call) -> Operator:
         role,
         inputs,
         call.writes,
-        quantizes_at_run_time=is_packed or "quantize" in name or name.startswith("choose_qparams"),
+        quantizes_at_run_time=is_packed or name.startswith(("fake_quantize", "choose_qparams")),
         weight_bits=8 if is_packed and role is Role.DOT else None,
         lookup_axis=arguments.get("dim", 0) if role is Role.LOOKUP else 0,
         bias=bias.name if isinstance(bias, Ref) else None,

@@ -19,6 +19,7 @@ from tensorkind.models.torch.tensors import is_plain, spec_of
 aten = torch.ops.aten
 Origin = tuple[str | None, str | None]  # a module's path, and a line of source
 DECISIONS = ("item", "is_nonzero", "_local_scalar_dense", "equal", "allclose")  # these hand a value to Python
+_LEAKS = (*DECISIONS, "resolve_conj")  # the last is all that shows of `tolist` and `numpy`
 _COPIES = ("clone", "contiguous", "lift_fresh_copy", "alias_copy", "detach_copy")
 _CASTS = ("to", "_to_copy", "type_as")
 _RESHAPES = ("view", "_unsafe_view", "view_as", "reshape_as", "_reshape_alias")
@@ -36,7 +37,7 @@ class View(NamedTuple):
 class _Memory:
     known: dict[View, tuple[Ref, int]] = field(default_factory=dict)  # with the number of writes that each has seen
     writes: list[tuple[View, Ref]] = field(default_factory=list)
-    is_foreign: bool = False  # it was there before the call
+    is_foreign: bool = True  # it was there before the call
 
 
 @dataclass(frozen=True)
@@ -118,12 +119,14 @@ class Tape(Mode):
         self.calls: list[Call] = []
         self.stored: dict[Ref, torch.Tensor] = {}
         self.specs: dict[Ref, TensorSpec | None] = {}
+        self.may_vary = False  # whether other values of the same shapes could lead to other operators or constants
         self._origin, self._before_write = origin, before_write
         self._memories: dict[Hashable, _Memory] = {}
         self._opaque: list[torch.Tensor] = []  # known by their identity, and so kept alive
         self._names: set[str] = set()
         self._named = {(self._place(each), _view_of(each)): (name, each) for name, each in reversed([*named.items()])}
         for name, tensor in inputs.items():
+            self._memory(tensor).is_foreign = False
             self._bind(tensor, self._new(name, tensor))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -138,6 +141,9 @@ class Tape(Mode):
             if self._memory(tensor).is_foreign and not keeps_values:
                 self._before_write(tensor)
         returned = func(*args, **kwargs)
+        for tensor in (each for each in flattened(returned) if isinstance(each, torch.Tensor)):
+            self._memories.setdefault(self._place(tensor), _Memory(is_foreign=False))
+        self.may_vary |= operator_name(func) in _LEAKS or torch.Tag.dynamic_output_shape in getattr(func, "tags", ())
         call = Call(InPlace(func, written) if written else func, read_args, read_kwargs, (), *self._origin())
         self._record(call, args, [*changed, *flattened(returned)], 0 if keeps_values else len(changed))
         return returned
@@ -166,9 +172,10 @@ class Tape(Mode):
                 if _view_of(first) not in self._memory(first).known:
                     self._bind(first, call.args[0])
                 return
+            if name in _UNINITIALIZED or name == "lift_fresh":  # whatever it holds when it is first read is a constant
+                self._memory(first.zero_() if name in _UNINITIALIZED else first).is_foreign = False
+                return
             call = _portable(call, name, args, first)
-            if name in _UNINITIALIZED:
-                first.zero_()
         refs: list[Ref | None] = []
         for place, result in enumerate(results):
             # One that is known already is what the operator was given, as after dropout in evaluation mode.
@@ -188,7 +195,7 @@ class Tape(Mode):
         memory, view = self._memory(item), _view_of(item)
         if view not in memory.known:
             name, owner = self._named.get((self._place(item), view), ("constant", item))
-            memory.is_foreign |= not memory.known
+            self.may_vary |= (self._place(item), view) not in self._named
             self._bind(item, ref := self._new(name, item))
             self.stored[ref] = item.detach() if isinstance(owner, torch.nn.Parameter) else item.detach().clone()
         ref, seen = memory.known[view]
@@ -233,6 +240,4 @@ def _portable(call: Call, name: str, args: Sequence[Any], result: torch.Tensor) 
         return replace(call, target=target, args=(call.args[0], shape), kwargs={})
     if name == "as_strided":
         return replace(call, target=_Assignment(_view_of(result), [_view_of(args[0])]), args=call.args[:1], kwargs={})
-    if name in _UNINITIALIZED:
-        return replace(call, target=aten.zeros.default, args=(shape,), kwargs=placed)
     return call

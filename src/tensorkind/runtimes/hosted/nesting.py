@@ -28,6 +28,11 @@ class Leaf:
     value: Any
     is_dispensable: bool = False  # in a field of an output class, which exports pick from
 
+    @property
+    def field(self) -> str:
+        """What it is a part of. The two halves of an encoder-decoder's cache count apart."""
+        return re.sub(r"\.(\d+|key|value)\b", "", self.name)
+
 
 def is_array(item: object) -> bool:
     return isinstance(item, np.generic) or (hasattr(item, "shape") and hasattr(type(item), "__array__"))

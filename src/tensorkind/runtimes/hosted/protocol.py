@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkind.dtypes import DType, TensorSpec
-from tensorkind.errors import ModelError
+from tensorkind.errors import Error, ModelError
 from tensorkind.models.graph import Graph
 from tensorkind.models.origins import is_users, source_line
 from tensorkind.numerics.arrays import Array
@@ -72,9 +72,14 @@ class Hosted(ABC):
         return None
 
 
+def missing(extra: str, *packages: str) -> str | None:
+    absent = [package for package in packages if not find_spec(package)]
+    return f"{absent[0]} is missing; run: pip install 'tensorkind[{extra}]'" if absent else None
+
+
 def require(label: str, extra: str, *packages: str) -> None:
-    if missing := [package for package in packages if not find_spec(package)]:
-        raise ModelError(f"{label} needs {missing[0]}, which is missing; run: pip install 'tensorkind[{extra}]'")
+    if problem := missing(extra, *packages):
+        raise ModelError(f"{label}: {problem}")
 
 
 @contextmanager
@@ -82,7 +87,7 @@ def as_model_error(label: str) -> Iterator[None]:
     """Turns whatever the user's code raises into a ModelError that says where."""
     try:
         yield
-    except (ModelError, MemoryError):
+    except (Error, MemoryError):
         raise
     except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]

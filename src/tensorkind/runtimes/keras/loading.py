@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from tensorkind.errors import FileError, ModelError
+from tensorkind.runtimes.hosted.listing import KERAS_BACK_ENDS
 from tensorkind.runtimes.hosted.protocol import Hosted, require
 
-_BACK_ENDS = ("tensorflow", "jax", "torch")
 # These hold bytecode or a pickle, or load other files.
 _WITH_CODE = ("Lambda", "__lambda__", "TorchModuleWrapper", "TFSMLayer", "JaxLayer", "FlaxLayer")
 _MOST_CONFIG_BYTES = 1 << 28
@@ -24,7 +24,7 @@ def load_keras(path: Path, label: str) -> Hosted:
     _refuse_code(path, label)
     if "keras" not in sys.modules and "KERAS_BACKEND" not in os.environ:
         # Keras would insist on TensorFlow.
-        back_end = next(filter(find_spec, _BACK_ENDS), None)
+        back_end = next(filter(find_spec, KERAS_BACK_ENDS), None)
         if back_end is None:
             raise ModelError(f"{label} needs a back end for Keras; run: pip install 'tensorkind[keras,torch]'")
         os.environ["KERAS_BACKEND"] = back_end

@@ -19,7 +19,7 @@ from tensorkind.runtimes.hosted.protocol import Hosted, Interface, Values, as_mo
 
 class KerasModel(Hosted):
     def __init__(self, model: Any, label: str, files: tuple[Path, ...] = ()) -> None:
-        self._model, self.label, self.files, self.kernels = model, label, files, f"keras:{keras.backend.backend()}"
+        self._model, self.label, self.files, self.kernels = model, label, files, "keras"
         if not model.built and (model.weights or model._layers):
             raise ModelError(f"{label} is not built, so it has no weights yet. Call it once, or load its weights.")
         signature = signature_of(model.call)
@@ -38,21 +38,20 @@ class KerasModel(Hosted):
 
     def _run(self, interface: Interface, samples: Sequence[Values], *, keep_state: bool) -> tuple[list[Values], bool]:
         """Also whether a variable was assigned to. The scope keeps that from the model."""
-        results, state = [], list[tuple[Any, Any]]()
+        results, assigned = [], dict[int, Any]()
         for fed in samples:
-            with as_model_error(self.label), keras.StatelessScope(state if keep_state else None) as scope:
+            with as_model_error(self.label), keras.StatelessScope() as scope:
+                scope.state_mapping = assigned = assigned if keep_state else {}
                 args, kwargs = interface.arguments({name: to_tensor(values) for name, values in fed.items()})
                 leaves = self._named(self._model(*args, **kwargs), fed)
                 results.append({leaf.name: to_array(leaf.value) for leaf in leaves})
-            values = ((variable, scope.get_current_value(variable)) for variable in self._model.variables)
-            state = [(variable, value) for variable, value in values if value is not None]
-        return results, bool(state)
+        return results, bool(assigned)
 
     def trace(self, interface: Interface, fed: Values) -> Graph:
         (results,), has_state = self._run(interface, [fed], keep_state=False)
         source = Source(self.label, "keras", b"", interface.inputs, tuple(results))
         inputs = {s.name: keras.KerasTensor(fed[s.name].shape, s.dtype.name) for s in interface.inputs}
-        with as_model_error(self.label), leaving_no_nodes(self._model), keras.StatelessScope():
+        with as_model_error(self.label), leaving_no_nodes([self._model]), keras.StatelessScope():
             expansion = Expansion(inputs)
             returned = expansion.whole(self._model, *interface.arguments(inputs))
             refs = {leaf.name: expansion.ref(leaf.value) for leaf in self._named(returned, fed)}

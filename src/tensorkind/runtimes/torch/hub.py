@@ -60,7 +60,6 @@ class HubModel(TorchModule):
                     folder,
                     config=config,
                     dtype=getattr(torch, element),
-                    attn_implementation="eager",
                     local_files_only=True,
                     trust_remote_code=False,
                     weights_only=True,

@@ -109,14 +109,14 @@ class TorchModule(Hosted):
             has_state = snapshot.restore()
         return graph_of(
             tape,
-            Source(self.label, "torch", b"", interface.inputs, tuple(spec.name for spec in outputs)),
+            Source(self.label, "pt2", b"", interface.inputs, tuple(spec.name for spec in outputs)),
             outputs,
             can_rewrite=not self.why_closed,
             has_state=has_state,
-            dispensable_outputs=frozenset(leaf.name for leaf in results if leaf.is_dispensable),
+            dispensable_outputs={leaf.name: leaf.field for leaf in results if leaf.is_dispensable},
             device=self._device,
             seeded=partial(seeded, self._device),
-            retrace=partial(self.trace, interface),
+            retrace=partial(self.trace, interface) if tape.may_vary else None,
         )
 
     @contextmanager
