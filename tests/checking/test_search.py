@@ -194,6 +194,14 @@ def test_branches_that_never_ran_are_named():
     assert tk.check(branching(0.5, "Neg"), branching(0.5, "Exp")).verdict == "differ"
 
 
+def test_a_loop_that_would_never_end_on_zeros():
+    body = """b (int64 i, bool go, float[8,32] v) => (bool more, float[8,32] w)
+        { w = Add(v, v); s = ReduceL1<keepdims=0>(w); more = Less(s, k) }"""
+    content = model(f'y = Loop<body = {body}>("", yes, x)', yes=np.bool_(True), k=1e4)
+    report = tk.check(content)
+    assert report.ok and not report.tried
+
+
 def test_an_honest_decoder():
     report = tk.check(decoder(), steps=5)
     assert report.verdict in ("identical", "agree") and "a prefill and 5 steps" in report.tried

@@ -22,7 +22,7 @@ from tensorkind.checking.measuring.precision import lineages
 from tensorkind.checking.measuring.sampling import Losses
 from tensorkind.checking.request import Request, Stages
 from tensorkind.checking.results import Discovery
-from tensorkind.checking.sides.protocol import REFERENCE, Sides
+from tensorkind.checking.sides.protocol import Sides
 from tensorkind.errors import InputError
 
 # A user's batch runs whole up to so many values in its inputs and outputs. Three samples show a traced batch of two.
@@ -128,15 +128,10 @@ class Explorer:
         yield from self._notes
         if self._has_searched and self._request.explore and looks_inside(self._sides, self._request):
             usual = self._plan.dataset
-            for side in self._sides:
-                datasets = (
-                    replace(usual, count=min(usual.count, usual.usual_count)),
-                    *(p.dataset for p in self._search.taken),
-                )
-                samples = (sample for dataset in datasets for sample in dataset.samples(range(dataset.count)))
-                if idle := list(idle_branches(side, samples)):
-                    whose = "reference" if side.position == REFERENCE else "candidate"
-                    yield f"In the {whose}, no input ran {_listed(idle)}."
+            fed = [replace(usual, count=min(usual.count, usual.usual_count)), *(p.dataset for p in self._search.taken)]
+            ours, theirs = (list(idle_branches(side, fed)) for side in self._sides)
+            named = {"either model": ours} if ours == theirs else {"the reference": ours, "the candidate": theirs}
+            yield from (f"In {whose}, no input ran {_listed(idle)}." for whose, idle in named.items() if idle)
 
 
 def _listed(items: Sequence[str]) -> str:

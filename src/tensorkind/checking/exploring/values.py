@@ -14,11 +14,9 @@ from tensorkind.checking.inputs.reach import Reach, reach_of
 from tensorkind.checking.inputs.recipes import (
     Calibrated,
     Indices,
-    Lengths,
     Mask,
     OneOf,
     Picture,
-    Positions,
     Recipe,
     Uniform,
 )
@@ -155,7 +153,7 @@ def _choices(
 
 
 def _may_be_zero(each: _Input) -> bool:
-    return not isinstance(each.recipe, Mask | Positions | OneOf | Lengths)
+    return _is_scalable(each) or (not each.is_real and isinstance(each.recipe, Uniform | Indices | Picture))
 
 
 def _with_ties(each: _Input) -> Recipe | None:

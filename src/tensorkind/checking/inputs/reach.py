@@ -58,7 +58,7 @@ class Reach:
     is_picked_directly: bool = False  # by a comparison, a clamp or a test for NaN
     is_decided_on: bool = False
     is_mixed: bool = False
-    sets_sizes: bool = False
+    sets_sizes: bool = False  # or how long a loop runs
     looks_up_weights: bool = False
 
 
@@ -71,6 +71,7 @@ def reach_of(graph: Graph, name: str) -> Reach:
         sizes = operator.inputs[_SIZING[operator.kind] :] if operator.kind in _SIZING else ()
         is_loop = bool(graph.bodies(operator))  # of which only a single number can be a count
         reach.sets_sizes |= any(n in is_direct and not (is_loop and _is_several(graph, n)) for n in sizes)
+        reach.sets_sizes |= operator.kind in ("loop", "while") and not _is_counted(graph, operator)
         inside = list(with_bodies(graph, [operator]))
         has_product = any(each.role in PRODUCTS for _, each in inside)
         for owner, each in inside:
@@ -78,6 +79,17 @@ def reach_of(graph: Graph, name: str) -> Reach:
         is_mixing = has_product or (operator.role is Role.LOOKUP and operator.inputs[0] not in is_direct)
         is_direct |= dict.fromkeys(operator.outputs, any(read) and not is_mixing)
     return reach
+
+
+def _is_counted(graph: Graph, loop: Operator) -> bool:
+    """Whether it compares only counters. One that waits for its values to get somewhere may never end on others."""
+    return all(
+        each.role in (*INCIDENTAL, Role.SHAPE, Role.SELECT, Role.LOOKUP) or each.kind in _COUNTING or _compares(each)
+        for body in graph.bodies(loop)
+        for test in body.operators
+        if test.role is Role.DISCRETE
+        for each in body.upstream(test.inputs)[0]
+    )
 
 
 def _is_several(graph: Graph, name: str) -> bool:

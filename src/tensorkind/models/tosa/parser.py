@@ -1,9 +1,5 @@
 """Reads and writes TOSA flatbuffers."""
 
-from collections.abc import Mapping
-from typing import Any
-
-import flatbuffers
 import numpy as np
 
 from tensorkind.errors import FileError
@@ -26,9 +22,7 @@ _TABLES = {
     "Shape": "name:text rank:I data:bytes",
 } | dict.fromkeys(NAMES, "") | ATTRIBUTES  # fmt: skip
 _SCHEMA = Schema(_TABLES, {"Attribute": NAMES})
-_BUILDER_METHODS = {"i": "Int32", "I": "Uint32", "B": "Uint8", "?": "Bool", "Q": "Uint64"}
 _KNOWN_FEATURES = 0b111
-_DATA_ALIGNMENT = 8
 _REMEDY = "Convert the model again with current TOSA tools."
 
 
@@ -81,37 +75,4 @@ def _refuse_other_schemas(root: Table, label: str) -> None:
 
 
 def encode(root: Table) -> bytes:
-    builder = flatbuffers.Builder(1 << 16)
-    builder.Finish(_write(builder, root, "Graph"), IDENTIFIER)
-    return bytes(builder.Output())
-
-
-def _write(builder: Any, value: Any, kind: str) -> Any:
-    if kind == "text":
-        return builder.CreateSharedString(value)
-    if kind == "bytes":
-        builder.Prep(_DATA_ALIGNMENT, value.size)
-        return builder.CreateByteVector(value.tobytes())
-    if kind == "ints":
-        return builder.CreateNumpyVector(np.array(value, "<i4"))
-    if isinstance(value, Mapping):
-        return _write_table(builder, dict(value), kind)
-    offsets = [_write(builder, item, kind[1:-1]) for item in value]
-    builder.StartVector(4, len(offsets), 4)
-    for offset in reversed(offsets):
-        builder.PrependUOffsetTRelative(offset)
-    return builder.EndVector()
-
-
-def _write_table(builder: Any, table: Table, name: str) -> Any:
-    fields = _SCHEMA.fields[name]
-    present = [(slot, field, kind) for slot, (field, kind) in enumerate(fields) if field in table]
-    stored = [
-        table[field] if kind in _BUILDER_METHODS else _write(builder, table[field], _SCHEMA.kind_in(table, field, kind))
-        for _, field, kind in present
-    ]
-    builder.StartObject(len(fields))
-    for (slot, _, kind), value in zip(present, stored, strict=True):
-        getattr(builder, f"Prepend{_BUILDER_METHODS.get(kind, 'UOffsetTRelative')}")(value)
-        builder.Slot(slot)
-    return builder.EndObject()
+    return _SCHEMA.encode(root, "Graph", IDENTIFIER)
