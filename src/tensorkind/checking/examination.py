@@ -171,12 +171,15 @@ def _left_over(plan: Plan, sides: Sides, inspection: Inspection | None) -> tuple
 
     A user's dump does not say which of its tensors are outputs. If it holds inner ones, the rest may be fused away.
     """
-    pairs = inspection.pairs if inspection else ()
+    is_dump = any(side.recorded and not side.recorded.is_labelled for side in sides)
+    pairs = inspection.pairs if inspection and is_dump else ()  # else an inner tensor makes up for no lost output
     missing, extra = (
         [name for name in names if all(name != pair.names[side] for pair in pairs)]
         for side, names in enumerate((plan.missing, plan.extra))
     )
-    optional = sides[0].graph.dispensable_outputs
+    fields = sides[0].graph.dispensable_outputs
+    taken = {fields.get(pair.reference.name) for pair in plan.outputs}
+    optional = {name for name, field in fields.items() if field not in taken}
     missing, extra = [n for n in missing if n not in optional], [*(n for n in missing if n in optional), *extra]
     dump, model = sides[0].recorded, sides[1].graph
     if (

@@ -73,6 +73,7 @@ class TensorSpec:
     required: bool = True
     image: ImageInfo | None = None
     container: str | None = None  # such as "sequence<map<int64,float32>>"; dtype is then the innermost type
+    largest: tuple[int, ...] | None = None  # the most that each size may be, if free ones are bounded
 
     @property
     def is_anonymous(self) -> bool:

@@ -112,7 +112,7 @@ class Graph(ABC):
     can_rewrite: bool = True  # if not, it runs only as a whole
     has_fixed_draws: bool = False
     has_state: bool = False  # values that outlive a run
-    dispensable_outputs: frozenset[str] = frozenset()  # those that an export may leave out
+    dispensable_outputs: Mapping[str, str] = field(default_factory=dict)  # by the field that may be left out whole
 
     @abstractmethod
     def constant(self, name: str) -> NDArray[Any]:

@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from tensorkind.errors import Error
+from tensorkind.runtimes.hosted.listing import frameworks
 from tensorkind.runtimes.registry import find_runtime, runtime_names
 from tensorkind.runtimes.worker.process import Worker
 
@@ -27,7 +28,7 @@ def survey() -> list[RuntimeStatus]:
     """Each is asked in a worker of its own, since merely importing a runtime can crash."""
     names = runtime_names()
     with ThreadPoolExecutor(len(names)) as pool:
-        return list(pool.map(status_of, names))
+        return [*pool.map(status_of, names), *(RuntimeStatus(**facts) for facts in frameworks())]
 
 
 def status_of(name: str) -> RuntimeStatus:

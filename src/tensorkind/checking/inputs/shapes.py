@@ -59,6 +59,12 @@ class InputSpecs:
         is_single = bool(theirs) and self.candidate.static_shape is not None
         return [(dim, 1 if is_single and axis == 0 and len(ours) > 1 else dim) for axis, dim in enumerate(ours)]
 
+    def largest(self) -> list[int | None]:
+        """The most that each axis may be, in the reference's order."""
+        ours, theirs = (replace(spec, shape=spec.largest or spec.shape) for spec in (self.reference, self.candidate))
+        both = replace(self, reference=ours, candidate=theirs).dims() or ()
+        return [min((dim for dim in dims if isinstance(dim, int)), default=None) for dims in both]
+
 
 def dimension_kind(dims: Sequence[Dim], axis: int, *names: Dim) -> str:
     name = " ".join(str(each).lower() for each in names if isinstance(each, str))
@@ -172,6 +178,14 @@ def resolve(
     for _, names in (axis for row in axes for axis in row):
         if pinned := [fixed[name] for name in names if name in fixed]:
             kinds[names[-1]] = pinned[0]
+    for specs, row in zip(described, axes, strict=True):
+        for (declared, names), most in zip(row, specs.largest(), strict=False):
+            if declared is None and most is not None:
+                if too_large := next((name for name in names if requested.get(name, 0) > most), None):
+                    raise InputError(
+                        f"Dimension {too_large!r} cannot be {requested[too_large]}: a model's limit is {most}."
+                    )
+                kinds[names[-1]] = min(kinds.get(names[-1], most), most)
     has_past = any(names[-1:] == ["past"] for row in axes for _, names in row)
     kinds["past"] *= has_past
     kinds.setdefault("total", kinds["past"] + kinds["length"])

@@ -199,7 +199,10 @@ def _explanation(
         ]
         for structure, span in zip(structures, finding.group.spans, strict=True)
     ]
-    causes += _operator_causes(*([op for _, op in side] for side in operators))
+    if dropped := finding.group.dropped:
+        causes.append(Cause("operators", f"only the reference applies {dropped.type}"))
+    else:
+        causes += _operator_causes(*([op for _, op in side] for side in operators))
     if constants and constants[0].status is finding.status:
         return Explanation(tuple(causes), example, constants[0].reader, constants[0].is_inner)
     swapped = [theirs for (_, ours), theirs in zip(*operators, strict=False) if ours.kind != theirs[1].kind]

@@ -29,7 +29,7 @@ def _with_remark(finding: Finding, is_odd: bool, structures: Structures) -> Find
     pair = finding.group.pair
     if clamps := _different_clamps(finding.group, structures):
         return replace(finding, status=Status.FAULT, remark=("clipping", clamps))
-    if swap := _curve_for_clamp(finding.group):
+    if swap := _curve_for_clamp(finding.group, is_shown=finding.status.is_named):
         return replace(finding, status=Status.FAULT, remark=("operators", swap))
     if not is_odd:
         return finding
@@ -38,14 +38,18 @@ def _with_remark(finding: Finding, is_odd: bool, structures: Structures) -> Find
     return replace(finding, status=Status.FAULT if is_cut_off else Status.CLOSE, remark=("quantization", text))
 
 
-def _curve_for_clamp(group: Group) -> str | None:
-    """Where all else is the same. The two agree wherever the curve saturates, so values may not tell them apart."""
+def _curve_for_clamp(group: Group, *, is_shown: bool) -> str | None:
+    """Where all else is the same. The two agree wherever the curve saturates, so values may not tell them apart.
+
+    A leak through a ReLU may be below a step, and so has to be `is_shown` by the values, however faintly.
+    """
     ours, theirs = (span.working for span in group.spans)
     others = [(a, b) for a, b in zip(ours, theirs, strict=False) if a.kind != b.kind]
     if len(ours) != len(theirs) or len(others) != 1:
         return None
     ((curve, clamp),) = others
     is_swap = curve.kind in ("sigmoid", "tanh") and clamp.bounds and not (clamp.activation or clamp.role in PRODUCTS)
+    is_swap = is_swap or (is_shown and {curve.kind, clamp.kind} == {"relu", "leakyrelu"})
     return f"the candidate applies {clamp.type} where the reference applies {curve.type}" if is_swap else None
 
 

@@ -57,7 +57,7 @@ def _origin(group: Group, culprit: Operator | None, structures: Structures) -> O
     """The operator whose module and line are shown: the reference's, which the user wrote, if it knows them."""
     ours, theirs = group.spans
     if any(operator.module or operator.source for operator in ours.operators):
-        return (culprit and _counterpart(culprit, group, structures)) or ours.main
+        return (culprit and _counterpart(culprit, group, structures)) or group.dropped or ours.main
     return culprit or (theirs.main if theirs.operators else None)
 
 

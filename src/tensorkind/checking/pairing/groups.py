@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tensorkind.checking.pairing.pairs import Pair
-from tensorkind.checking.pairing.structure import Span, Structures
-from tensorkind.models.graph import Role
+from tensorkind.checking.pairing.structure import POINTWISE, Span, Structures
+from tensorkind.models.graph import Operator, Role
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,13 @@ class Group:
     @property
     def is_mirrored(self) -> bool:
         return self.spans[0].kinds == self.spans[1].kinds
+
+    @property
+    def dropped(self) -> Operator | None:
+        """An activation that the reference starts with and the candidate lacks. It wrote no tensor to be named by."""
+        ours, theirs = (span.working for span in self.spans)
+        is_lacking = ours and theirs and ours[0].role in POINTWISE and theirs[0].role not in POINTWISE
+        return ours[0] if is_lacking and len(ours[0].inputs) == 1 else None
 
     def has(self, *roles: Role) -> bool:
         return any(span.having(*roles) for span in self.spans)

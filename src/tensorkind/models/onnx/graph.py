@@ -16,6 +16,7 @@ from tensorkind.models.constants import Constant
 from tensorkind.models.graph import TRANSPARENT, Graph, Operator, Role, Source
 from tensorkind.models.onnx import operators as catalog
 from tensorkind.models.onnx.constants import SPECIAL
+from tensorkind.models.onnx.origins import with_origins
 from tensorkind.models.onnx.parser import (
     OnnxModel,
     float_attribute,
@@ -286,7 +287,7 @@ def _operators(
             operators[index] = replace(operators[index], role=Role.RANDOM)
         if node.op_type in ("Relu", "Clip"):
             operators[index] = replace(operators[index], bounds=_bounds(node, stored, model))
-    return tuple(operators)
+    return with_origins(operators, nodes, stored)
 
 
 def _bounds(

@@ -15,6 +15,7 @@ from tensorkind.models.graph import Graph, Operator, Role, Source, role_table
 from tensorkind.models.tflite.composites import inline_composites
 from tensorkind.models.tflite.draws import with_fixed_draws
 from tensorkind.models.tflite.metadata import image_inputs
+from tensorkind.models.tflite.origins import with_origins
 from tensorkind.models.tflite.parser import TfliteModel, decoding, items, operator_type, read_tflite_model, schema, text
 from tensorkind.models.tflite.quantization import scale_details
 
@@ -204,7 +205,7 @@ def _contents(
         _operator(index, node, types[node.opcodeIndex], names, specs)
         for index, node in enumerate(items(subgraph.operators))
     )
-    return names, specs, constants, operators
+    return names, specs, constants, with_origins(operators)
 
 
 def _graph(model: TfliteModel, content: Path | bytes, signature: str | None) -> TfliteGraph:
