@@ -1,0 +1,119 @@
+"""Small PyTorch networks of the kinds that ship to phones and boards. Their weights are seeded, not trained."""
+
+import torch
+from torch import nn
+
+
+class Fused(nn.Sequential):
+    """A layer with its normalisation and activation, which exporters make into one operator."""
+
+
+def conv(narrow, wide, size=3, stride=1, groups=1, act=nn.ReLU, norm=True, dilation=1):
+    layer = nn.Conv2d(narrow, wide, size, stride, size // 2 * dilation, dilation, groups)
+    return Fused(layer, *[nn.BatchNorm2d(wide)] * norm, *([act()] if act else []))
+
+
+def dense(narrow, wide, act=None):
+    return Fused(nn.Linear(narrow, wide), *([act()] if act else []))
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+class Gated(nn.Sequential):
+    def forward(self, x):
+        return x * super().forward(x)
+
+
+class Joined(nn.ModuleList):
+    def forward(self, x):
+        return torch.cat([branch(x) for branch in self], 1)
+
+
+class Attention(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.query, self.key, self.value, self.out = (dense(width, width) for _ in range(4))
+        self.softmax, self.heads = nn.Softmax(-1), heads
+
+    def forward(self, x):
+        q, k, v = (
+            each(x).unflatten(-1, (self.heads, -1)).transpose(1, 2) for each in (self.query, self.key, self.value)
+        )
+        weights = self.softmax(q @ k.transpose(-1, -2) * q.shape[-1] ** -0.5)
+        return self.out((weights @ v).transpose(1, 2).flatten(2))
+
+
+class Swapped(nn.Module):
+    def forward(self, x):
+        return x.flatten(2).transpose(1, 2)
+
+
+def head(width):
+    return nn.AvgPool2d(2), nn.Flatten(), dense(width, 10)
+
+
+def mobile():
+    def inverted(width):
+        wide = 2 * width
+        return Residual(
+            conv(width, wide, 1, act=nn.ReLU6), conv(wide, wide, groups=wide), conv(wide, width, 1, act=None)
+        )
+
+    return nn.Sequential(conv(3, 8), nn.MaxPool2d(2), inverted(8), conv(8, 12, stride=2), *head(48)), (1, 3, 16, 16)
+
+
+def encoder():
+    feed = Residual(nn.LayerNorm(32), dense(32, 48, nn.GELU), dense(48, 32))
+    return nn.Sequential(dense(20, 32), Residual(nn.LayerNorm(32), Attention(32, 4)), feed), (1, 12, 20)
+
+
+def fire():
+    def module(narrow, wide):
+        return nn.Sequential(conv(narrow, 6, 1, norm=False), Joined([conv(6, wide, n, norm=False) for n in (1, 3)]))
+
+    layers = conv(3, 12, 5, 2, norm=False), module(12, 8), nn.MaxPool2d(2), module(16, 10), conv(20, 8, 1, act=nn.Tanh)
+    return nn.Sequential(*layers, *head(72)), (1, 3, 24, 24)
+
+
+def excited():
+    gate = Gated(nn.AdaptiveAvgPool2d(1), conv(16, 6, 1, norm=False), conv(6, 16, 1, act=nn.Sigmoid, norm=False))
+    block = Residual(conv(16, 16, 5, groups=16, act=nn.Hardswish), gate, conv(16, 16, 1, act=None))
+    context = Joined([conv(16, 6, dilation=n, act=nn.LeakyReLU) for n in (1, 2)])
+    return nn.Sequential(conv(3, 16, stride=2, act=nn.ReLU6), block, nn.MaxPool2d(2), context, *head(108)), (
+        1,
+        3,
+        24,
+        24,
+    )
+
+
+def patches():
+    def block():
+        feed = Residual(dense(24, 40, nn.ReLU), dense(40, 24))
+        return nn.Sequential(Residual(Attention(24, 2)), nn.LayerNorm(24), feed, nn.LayerNorm(24))
+
+    return nn.Sequential(conv(3, 24, 3, 4, norm=False), Swapped(), block(), dense(24, 6, nn.Sigmoid)), (1, 3, 16, 20)
+
+
+SETS = {"development": (mobile, encoder), "held-out": (fire, excited, patches)}
+
+
+def built(make):
+    """The network, and samples to calibrate it on."""
+    torch.manual_seed(0)
+    network, shape = make()
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_normal_(layer.weight, a=0.5)
+        if isinstance(layer, nn.BatchNorm2d | nn.LayerNorm):
+            nn.init.uniform_(layer.weight, 0.5, 1.5)
+        if getattr(layer, "bias", None) is not None:
+            nn.init.normal_(layer.bias, 0, 0.3)
+    samples = [torch.randn(shape) + torch.randn(*shape[:2], *[1] * (len(shape) - 2)) for _ in range(24)]
+    with torch.no_grad():
+        for _ in range(20):  # the normalisations learn their statistics
+            network(torch.cat(samples))
+    return network.eval(), samples
