@@ -1,5 +1,6 @@
 """Exports a PyTorch module with each runtime's own tools. A form with "int8" in it is calibrated on the samples."""
 
+import contextlib
 import os
 
 import torch
@@ -31,5 +32,7 @@ def to_openvino(network, samples, form, path):
     if "int8" in form:
         import nncf
 
-        model = nncf.quantize(model, nncf.Dataset([sample.numpy() for sample in samples]), subset_size=len(samples))
+        data = nncf.Dataset([sample.numpy() for sample in samples])
+        with contextlib.redirect_stdout(None):  # its progress bars
+            model = nncf.quantize(model, data, subset_size=len(samples))
     openvino.save_model(model, path)

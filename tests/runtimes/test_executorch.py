@@ -73,6 +73,13 @@ def test_wrong_arithmetic_is_named_in_an_int8_program(export):
     assert (report.verdict, [fault.module for fault in report.faults]) == ("differ", ["2"])
 
 
+def test_a_dropped_activation_is_named_though_it_left_no_operator(tmp_path):
+    module = copy.deepcopy(network())
+    module[3] = nn.Identity()
+    path = lowered(tmp_path / "m.pte", torch.export.export(module, (torch.ones(SHAPE),)))
+    assert [fault.module for fault in tk.check(network(), path, explore=False).faults] == ["3"]
+
+
 @pytest.fixture(scope="module")
 def opened(export):
     with tk.open(export("xnnpack")) as model:
@@ -139,7 +146,9 @@ def test_free_sizes_stay_within_their_bounds(tmp_path):
 def test_weights_are_read_with_their_scales(export):
     file = tk.load(export("xnnpack-int8"))
     (stored,) = (file[name] for name, spec in file.specs.items() if spec.shape == (8, 216))
-    np.testing.assert_allclose(tk.dequantize(stored), network()[6].weight.detach(), atol=stored.scale.max() * 0.51)
+    np.testing.assert_allclose(
+        tk.dequantize(stored), network()[6].weight.detach(), atol=stored.quantization.scale.max() * 0.51
+    )
 
 
 @settings(max_examples=150)

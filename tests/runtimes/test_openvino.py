@@ -79,6 +79,29 @@ def test_the_precision_that_ran_is_reported_and_judged(examples):
     assert [fault.candidate for fault in report.faults] == ["conv2d_2"]
 
 
+@pytest.mark.skipif(not HAS_BFLOAT16, reason="needs a processor with bfloat16")
+def test_bfloat16_excuses_no_error_in_integers(tmp_path):
+    def model(name, offset):
+        x, count = ops.parameter([4, 8], np.float32, name="x"), ops.parameter([4], np.int32, name="count")
+        product = ops.matmul(x, np.random.default_rng(0).standard_normal((8, 8), np.float32), False, False)
+        return save(tmp_path / name, [product, ops.add(count, np.int32(offset), name="sum")], [x, count])
+
+    report = tk.check(model("a.xml", 5000), f"{model('b.xml', 5001)}@openvino:bf16", explore=False)
+    assert (report.verdict, [fault.node for fault in report.faults]) == ("differ", ["sum"])
+
+
+def test_clipping_inside_a_group_is_no_fault(tmp_path):
+    def model(name, between):
+        x = ops.parameter([4, 16], np.float32)
+        weights = np.random.default_rng(0).standard_normal((16, 16), np.float32)
+        return save(tmp_path / name, [ops.matmul(between(x), weights, False, False)], [x])
+
+    ends = np.float32(-128 / 127 * 4), np.float32(4)
+    doubled = model("a.xml", lambda x: ops.multiply(x, np.float32(2)))
+    clipped = model("b.xml", lambda x: ops.fake_quantize(ops.add(x, x), *ends, *ends, 256))
+    assert tk.check(doubled, clipped, explore=False).faults == ()
+
+
 def test_a_fault_is_written_with_its_weights(tmp_path):
     sides = network(tmp_path / "a.xml"), network(tmp_path / "b.xml", fault="padding")
     for _ in range(2):  # the second replaces the first

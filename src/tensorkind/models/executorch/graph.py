@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorkind.dtypes import Quantization, TensorSpec
+from tensorkind.dtypes import Quantization, TensorSpec, format_shape
 from tensorkind.errors import FileError, InputError, suggest
 from tensorkind.models.constants import Constant, Use, batch_normalization
 from tensorkind.models.executorch.method import Method, Step
@@ -167,7 +167,7 @@ def _narrow_free_sizes(method: Method) -> None:
     asked = {(step.inputs[0], method.item(step.table["args"][1])) for step in method.steps if step.type == "sym_size"}
     for name in (name for name in method.inputs if method.specs[name].static_shape is None):
         largest = (method.tensor(method.numbers[name]) or {})["sizes"]
-        spec = replace(method.specs[name], description=f"at most {list(largest)}")
+        spec = replace(method.specs[name], description=f"at most {format_shape(largest)}", largest=tuple(largest))
         if any(each == name for each, _ in asked):
             spec = replace(spec, shape=tuple(None if (name, axis) in asked else n for axis, n in enumerate(largest)))
         method.specs[name] = spec

@@ -1,6 +1,7 @@
 """OpenVINO's IR behind the neutral graph view."""
 
 import math
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -31,6 +32,7 @@ from tensorkind.models.openvino.parser import (
 from tensorkind.models.openvino.quantization import Step, Steps
 
 _OLDEST_VERSION = 10
+_TORCH_MODULE = re.compile(r"__module\.([^/]+)/")  # how the converter starts the name of a layer from PyTorch
 
 
 class Binding(NamedTuple):
@@ -208,6 +210,7 @@ def _operator(index: int, step: Step, found: Steps) -> Operator:
     attributes = layer.attributes if layer else {}
     bounds = (float(attributes["min"]), float(attributes["max"])) if kind == "Clamp" else None
     axis = found.constant(step.inputs[2]) if kind == "Gather" else None
+    slope = found.constant(step.inputs[1]) if kind == "PRelu" else None
     is_rounding = kind in ("FakeQuantize", "FakeConvert")
     return Operator(
         index,
@@ -220,5 +223,6 @@ def _operator(index: int, step: Step, found: Steps) -> Operator:
         lookup_axis=int(attributes.get("axis", 0)) if axis is None else int(axis.item()),
         parameters=step.inputs[1:] if step.converts or is_rounding else (),
         bounds=(0.0, math.inf) if kind == "Relu" else bounds,
-        known_as=catalog.KINDS.get(kind, ""),
+        known_as="leakyrelu" if slope is not None and slope.size == 1 else catalog.KINDS.get(kind, ""),
+        module=origin[1] if (origin := _TORCH_MODULE.match(layer.name if layer else "")) else None,
     )

@@ -3,7 +3,6 @@
 import copy
 import math
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -70,7 +69,7 @@ def decoding(label: str) -> Iterator[None]:
         yield
     except Error:
         raise
-    except (ParseError, LookupError, ValueError, OverflowError, RecursionError) as error:
+    except (ParseError, LookupError, ValueError, ArithmeticError, RecursionError) as error:
         raise FileError(f"{label}: the OpenVINO model is truncated or damaged ({error}).") from None
 
 
@@ -122,7 +121,7 @@ def _tensor_names(
 ) -> dict[tuple[str, str], str]:
     """A unique one for each port: an output's own, else one from the original model, else its layer's."""
     listed = {reads[key][0]: layer.get("output_names") for key, layer in elements.items() if _is_result(layer)}
-    given = {}
+    given, is_own = {}, {}
     for key, layer in elements.items():
         ports = layer.findall("output/port")
         for place, port in enumerate(ports):
@@ -131,8 +130,10 @@ def _tensor_names(
             names = [n.replace("\\,", ",") for n in re.split(r"(?<!\\),", listed.get(end) or port.get("names") or "")]
             # PyTorch's front end adds the number of each value in the trace to its name.
             given[end] = own if own in names else min(names, key=str.isdigit) or own
-    uses = Counter(given.values())
-    return {end: name if name and uses[name] == 1 else f"{name}#{'.'.join(end)}" for end, name in given.items()}
+            is_own[end] = any(names)
+    # A layer that the converter added is often named after a tensor, which then keeps the plain name.
+    keepers = {given[end]: end for end in sorted(given, key=is_own.__getitem__)}
+    return {end: name if name and keepers[name] == end else f"{name}#{'.'.join(end)}" for end, name in given.items()}
 
 
 def _is_result(layer: Element) -> bool:
