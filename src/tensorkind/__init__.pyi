@@ -33,6 +33,8 @@ from .numerics.threads import set_threads as set_threads
 from .numerics.vectors import as_lanes as as_lanes
 from .numerics.vectors import as_vectors as as_vectors
 from .numerics.vectors import format_value as format_value
+from .repair_api import RepairPlan as RepairPlan
+from .repair_api import repair as repair
 from .runtimes.custom_operators import CustomNode as CustomNode
 from .runtimes.custom_operators import custom_operator as custom_operator
 from .runtimes.model import Model as Model

@@ -31,7 +31,7 @@ class Report(Result):
         return check_markdown(self)
 
     def to_html(self) -> str:
-        from tensorkind.reports.check.html import check_html  # Jinja2 and Pillow are slow to import
+        from tensorkind.reports.pages import check_html  # Jinja2 and Pillow are slow to import
 
         return check_html(self)
 

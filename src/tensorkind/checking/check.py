@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tensorkind.checking.judging.status import Verdict
 from tensorkind.checking.outputs import lost_signature
-from tensorkind.checking.request import Request, Stages
+from tensorkind.checking.request import Request, Stages, unseen
 from tensorkind.checking.session import Outcome, ReferenceRefusedError, Session
 from tensorkind.checking.sides.opening import Chosen, RecordingFile, bind_sides, resolve
 from tensorkind.checking.sides.protocol import Sides
@@ -15,7 +15,8 @@ from tensorkind.runtimes.hosted.protocol import Hosted
 from tensorkind.runtimes.registry import Choice
 
 
-def run_check(request: Request, progress: Stages = lambda label: lambda done, total: None) -> Outcome:
+def chosen_sides(request: Request) -> tuple[Request, Sequence[Chosen]]:
+    """One or two, and the request as they need it."""
     if request.jobs is not None and request.jobs < 1:
         raise InputError(f"{request.jobs} jobs would run nothing; expected 1 or more.")
     given = [side for side in (request.reference, request.candidate) if side is not None]
@@ -34,9 +35,17 @@ def run_check(request: Request, progress: Stages = lambda label: lambda done, to
         request = replace(request, jobs=1)
     if len(found) == 2:
         choices, feeding = bind_sides(found, request.feeding, request.signature)
-        return _check_signatures(replace(request, feeding=feeding), choices, progress)
+        return replace(request, feeding=feeding), choices
     assert isinstance(found[0], Choice)
-    reference, candidate = found[0].against_reference_kernels()
+    return request, [found[0]]
+
+
+def run_check(request: Request, progress: Stages = unseen) -> Outcome:
+    request, choices = chosen_sides(request)
+    if len(choices) == 2:
+        return _check_signatures(request, choices, progress)
+    assert isinstance(choices[0], Choice)
+    reference, candidate = choices[0].against_reference_kernels()
     try:
         return _check_signatures(request, (reference, candidate), progress)
     except ReferenceRefusedError as refusal:

@@ -13,6 +13,10 @@ Stages = Callable[[str], Progress]  # starts the next stage of the work, under a
 SideLike: TypeAlias = Any
 
 
+def unseen(label: str) -> Progress:
+    return lambda done, total: None
+
+
 def supplied_in(inputs: Any) -> list[tuple[str | None, Any]]:
     """A mapping holds keyword arguments, and a tuple or a list positional ones or pairs of a name and a value."""
     if isinstance(inputs, Mapping):

@@ -37,6 +37,9 @@ class ReferenceRefusedError(ModelError):
 
 
 class Session:
+    plan: Plan  # these two are those of the last check
+    watched: Sequence[Watched]
+
     def __init__(self, request: Request, choices: Sequence[Chosen], signature: str | None) -> None:
         self._request, self._choices, self._signature = request, choices, signature
         self._reopen = partial(_with_same_draws, partial(open_sides, choices, signature, request.timeout))
@@ -58,7 +61,7 @@ class Session:
             if outcome := weighed_refusal(sides, self._choices, self._signature, request, refusal):
                 return outcome
             raise
-        watched = self._watched(plan)
+        self.plan, self.watched = plan, (watched := self._watched(plan))
         jobs, advance = request.jobs or (1 if take_turns(sides) else max(1, CORES // 2)), progress("Comparing outputs")
         losses = measure_outputs(
             sides, self._reopen, plan, watched, request.tolerance, jobs=jobs, cluster=request.cluster, progress=advance

@@ -20,26 +20,13 @@ def command(
     samples: options.Samples = None,
     seed: options.Seed = 0,
     signature: options.Signature = None,
-    pair: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="REF=CAND[@AXES]", help="Pair two inputs or outputs; AXES is same, nchw-nhwc, nhwc-nchw or 0,2,1."
-        ),
-    ] = None,
+    pair: options.Pairs = None,
     atol: Annotated[float | None, typer.Option(metavar="X", help="Absolute tolerance, instead of the default.")] = None,
     rtol: Annotated[float | None, typer.Option(metavar="X", help="Relative tolerance, instead of the default.")] = None,
-    min_snr: Annotated[
-        float | None, typer.Option(metavar="DB", help="Lowest SNR allowed, instead of the default.")
-    ] = None,
-    min_top1: Annotated[
-        float | None, typer.Option(metavar="SHARE", help="Lowest top-1 agreement, from 0 to 1, instead of the default.")
-    ] = None,
-    max_kl: Annotated[
-        float | None, typer.Option(metavar="NATS", help="Highest mean KL divergence, instead of the default.")
-    ] = None,
-    labels: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The right class for each sample of --input, for accuracy.")
-    ] = None,
+    min_snr: options.MinSnr = None,
+    min_top1: options.MinTop1 = None,
+    max_kl: options.MaxKl = None,
+    labels: options.Labels = None,
     outputs_only: Annotated[bool, typer.Option("--outputs-only", help="Do not look at inner tensors.")] = False,
     explore: Annotated[
         bool, typer.Option(help="Search other shapes, edge values and later calls for a difference.")
@@ -49,7 +36,7 @@ def command(
     ] = None,
     as_json: JsonFlag = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, as for a CI job summary.")] = False,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as one page.")] = None,
+    html: options.Html = None,
     repro: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write each faulty operator as a model of its own.")
     ] = None,
@@ -104,7 +91,7 @@ def command(
         from tensorkind.checking.record import files_read
         from tensorkind.files.atomic import atomic_file
         from tensorkind.files.outputs import refuse_overwrite
-        from tensorkind.reports.check.html import check_html
+        from tensorkind.reports.pages import check_html
 
         refuse_overwrite(html, *files_read([side.graph for side in outcome.sides], request.feeding))
         with atomic_file(html) as file:

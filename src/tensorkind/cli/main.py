@@ -15,7 +15,7 @@ from tensorkind.errors import Error
 EXIT_DIFFERENT, EXIT_TROUBLE = 1, 2
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 # Each is a module of this package with a function `command`, or a Typer `app` if it has subcommands.
-SUBCOMMANDS = ("check", "run", "diff", "convert", "inspect", "types", "runtimes")
+SUBCOMMANDS = ("check", "repair", "run", "diff", "convert", "inspect", "types", "runtimes")
 
 app = typer.Typer(
     help="Do two models compute the same thing, and if not, which operator is at fault?",

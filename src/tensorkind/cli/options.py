@@ -1,8 +1,9 @@
-"""The flags that `check` and `run` share, and how their values are read."""
+"""The flags that `check`, `repair` and `run` share, and how their values are read."""
 
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -38,6 +39,23 @@ Samples = Annotated[
 ]
 Seed = Annotated[int, typer.Option(metavar="N", help="For generated inputs.")]
 Signature = Annotated[str | None, typer.Option(metavar="KEY", help="One of a TFLite model's entry points.")]
+Pairs = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="REF=CAND[@AXES]", help="Pair two inputs or outputs; AXES is same, nchw-nhwc, nhwc-nchw or 0,2,1."
+    ),
+]
+MinSnr = Annotated[float | None, typer.Option(metavar="DB", help="Lowest SNR allowed, instead of the default.")]
+MinTop1 = Annotated[
+    float | None, typer.Option(metavar="SHARE", help="Lowest top-1 agreement, from 0 to 1, instead of the default.")
+]
+MaxKl = Annotated[
+    float | None, typer.Option(metavar="NATS", help="Highest mean KL divergence, instead of the default.")
+]
+Labels = Annotated[
+    str | None, typer.Option(metavar="FILE", help="The right class for each sample of --input, for accuracy.")
+]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as one page.")]
 Timeout = Annotated[
     float | None, typer.Option(metavar="SECONDS", help="For each load and run of a model.  [default: 120]")
 ]

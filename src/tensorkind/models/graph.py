@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
@@ -96,8 +96,32 @@ class Source:
         return self.content.read_bytes() if isinstance(self.content, Path) else self.content
 
 
+@dataclass(frozen=True)
+class Seam:
+    """A tensor that two models both have, of which a mix of them computes one and converts it for the other."""
+
+    specs: tuple[TensorSpec, TensorSpec]  # the guest's and the host's
+    writer: int
+    axes: tuple[int, ...] | None  # the order in which the host holds the guest's axes
+    is_reshaped: bool  # after that
+
+    @property
+    def layout_changes(self) -> list[tuple[str, tuple[int, ...]]]:
+        """Each "transpose" with its order, and each "reshape" with its shape, on the way from the writer."""
+        guest, host = (spec.static_shape or () for spec in self.specs)
+        axes = self.axes or tuple(range(len(guest)))
+        if self.writer:
+            back = tuple(map(axes.index, range(len(axes))))
+            changes = [("reshape", tuple(guest[axis] for axis in axes)), ("transpose", back)]
+        else:
+            changes = [("transpose", axes), ("reshape", host)]
+        return [change for change in changes if (self.is_reshaped if change[0] == "reshape" else self.axes)]
+
+
 @dataclass(eq=False)
 class Graph(ABC):
+    can_splice: ClassVar[bool] = False
+
     source: Source
     outputs: tuple[TensorSpec, ...]
     operators: tuple[Operator, ...]
@@ -147,6 +171,14 @@ class Graph(ABC):
     def with_fixed_draws(self) -> "Graph | None":
         """The same model with the numbers of `models.draws` in place of random ones; None if that cannot be done."""
         return None
+
+    def spliced(self, guest: "Graph", seams: Sequence[Seam]) -> bytes:
+        """The file of this model with some operators from another of its format, if it `can_splice`."""
+        raise NotImplementedError
+
+    def quantizer_name(self, operator: Operator, counterparts: Sequence[Operator]) -> str:
+        """What a quantiser has to be told to leave an operator alone. `counterparts` is what one made of it."""
+        return operator.module or operator.name or operator.outputs[0]
 
     def in_float64(self, output: str, fed: Mapping[str, NDArray[Any]]) -> NDArray[Any] | None:
         """A tensor computed from the `fed` ones with all floats widened to float64; None if that cannot be done."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorkind.files.formats.onnx_proto import make_tensor, schema
 from tensorkind.models.draws import PERIOD, draws
-from tensorkind.models.onnx.parser import float_attribute, int_attribute, subgraphs_of
+from tensorkind.models.onnx.parser import float_attribute, int_attribute, opset_of, subgraphs_of
 
 _REPLACED = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli")
 _FIRST_OPSET, _CAST_LIKE_OPSET = 11, 15  # with Range; and with CastLike
@@ -16,7 +16,7 @@ _FLOAT = schema.TensorProto.FLOAT
 
 def with_fixed_draws(model: schema.ModelProto) -> schema.ModelProto | None:
     """None if it has nothing to replace, or lacks the operators to do it with."""
-    opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+    opset = opset_of(model)
     fixed, ordinals = schema.ModelProto(), count()
     fixed.CopyFrom(model)
     _replace(fixed.graph, ordinals, opset)

@@ -13,7 +13,7 @@ from tensorkind.dtypes import ECOSYSTEMS, SCALARS, TensorSpec, dtype
 from tensorkind.errors import FileError
 from tensorkind.files.formats.onnx_proto import make_tensor, schema, tensor_dtype
 from tensorkind.models.constants import Constant
-from tensorkind.models.graph import TRANSPARENT, Graph, Operator, Role, Source
+from tensorkind.models.graph import TRANSPARENT, Graph, Operator, Role, Seam, Source
 from tensorkind.models.onnx import operators as catalog
 from tensorkind.models.onnx.constants import SPECIAL
 from tensorkind.models.onnx.origins import with_origins
@@ -21,7 +21,9 @@ from tensorkind.models.onnx.parser import (
     OnnxModel,
     float_attribute,
     int_attribute,
+    opset_of,
     read_onnx_model,
+    rename_reads,
     subgraphs_of,
     tensors_of,
 )
@@ -36,6 +38,8 @@ _TYPE_CODES = {entry.code for entry in ECOSYSTEMS["onnx"].entries.values()}
 
 @dataclass(eq=False, kw_only=True)
 class OnnxGraph(Graph):
+    can_splice = True
+
     model: OnnxModel
     nodes: Sequence[schema.NodeProto]  # one for each operator
     stored: Mapping[str, schema.TensorProto]
@@ -85,6 +89,19 @@ class OnnxGraph(Graph):
         return replace(
             fixed, source=replace(fixed.source, folder=self.model.folder), data_files=self.files, has_fixed_draws=True
         )
+
+    def spliced(self, guest: Graph, seams: Sequence[Seam]) -> bytes:
+        from tensorkind.models.onnx.splice import in_opset, spliced
+
+        assert isinstance(guest, OnnxGraph)
+        if (opset := opset_of(self.model.proto)) != opset_of(guest.model.proto):
+            guest = graph_of(replace(guest.model, proto=in_opset(guest.model, opset)), guest.source.content)
+        return spliced((guest, self), (guest.model, self.model), (guest.nodes, self.nodes), seams)
+
+    def quantizer_name(self, operator: Operator, counterparts: Sequence[Operator]) -> str:
+        # Dynamic quantisation first turns a Gemm into a MatMul, and looks for it by its new name.
+        is_renamed = any(each.name.startswith(f"{operator.name}_MatMul") for each in counterparts)
+        return operator.name + "_MatMul" * is_renamed if operator.name else operator.outputs[0]
 
     def in_float64(self, output: str, fed: Mapping[str, NDArray[Any]]) -> NDArray[Any] | None:
         from tensorkind.models.onnx.float64 import in_float64
@@ -166,7 +183,7 @@ class OnnxGraph(Graph):
         renamed = {spec.name: f"{spec.name}__fed" for spec in inputs if spec.name in written}
         graph.node.extend(self.nodes[operator.index] for operator in operators)
         for node in graph.node:
-            _rename_reads(node, renamed)
+            rename_reads(node, renamed)
         declared = {info.name: info for info in (*original.graph.value_info, *original.graph.output)}
         own_inputs = {info.name: info for info in original.graph.input}
         for spec in inputs:
@@ -247,17 +264,6 @@ def _reads(node: schema.NodeProto) -> Iterator[str]:
         local = {item.name for item in body.input} | {tensor.name for tensor in body.initializer}
         local |= {name for inner in body.node for name in inner.output}
         yield from (name for inner in body.node for name in _reads(inner) if name not in local)
-
-
-def _rename_reads(node: schema.NodeProto, renamed: Mapping[str, str]) -> None:
-    for position, name in enumerate(node.input):
-        if name in renamed:
-            node.input[position] = renamed[name]
-    for body in subgraphs_of(node):
-        shadowed = {item.name for item in body.input} & renamed.keys()
-        visible = {old: new for old, new in renamed.items() if old not in shadowed} if shadowed else renamed
-        for inner in body.node:
-            _rename_reads(inner, visible)
 
 
 def _in_execution_order(nodes: list[schema.NodeProto], label: str) -> list[schema.NodeProto]:

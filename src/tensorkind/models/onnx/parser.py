@@ -6,7 +6,7 @@ variants of it are quick to build and to load, and the weights are mapped only w
 
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -98,6 +98,21 @@ def subgraphs_of(node: schema.NodeProto) -> Iterator[schema.GraphProto]:
         if attribute.HasField("g"):
             yield attribute.g
         yield from attribute.graphs
+
+
+def rename_reads(node: schema.NodeProto, renamed: Mapping[str, str]) -> None:
+    for position, name in enumerate(node.input):
+        if name in renamed:
+            node.input[position] = renamed[name]
+    for body in subgraphs_of(node):
+        shadowed = {item.name for item in body.input} & renamed.keys()
+        visible = {old: new for old, new in renamed.items() if old not in shadowed} if shadowed else renamed
+        for inner in body.node:
+            rename_reads(inner, visible)
+
+
+def opset_of(model: schema.ModelProto) -> int:
+    return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
 
 
 def tensors_of(model: schema.ModelProto) -> Iterator[schema.TensorProto]:

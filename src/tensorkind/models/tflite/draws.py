@@ -1,14 +1,13 @@
 """Replaces TFLite's random operators by ones that look their numbers up."""
 
-import copy
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tensorkind.dtypes import dtype
+from tensorkind.dtypes import SCALARS
 from tensorkind.models.draws import PERIOD, draws
+from tensorkind.models.tflite.editing import Editor
 from tensorkind.models.tflite.parser import TfliteModel, items, operator_type, schema, text
 
 _REPLACED = ("RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM")
@@ -16,44 +15,28 @@ _REPLACED = ("RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM")
 
 def with_fixed_draws(model: TfliteModel, place: int) -> TfliteModel | None:
     """In one of its subgraphs; None if that has nothing to replace."""
-    tree, subgraph = copy.copy(model.tree), copy.copy(model.tree.subgraphs[place])
-    tree.subgraphs = [subgraph if index == place else other for index, other in enumerate(tree.subgraphs)]
-    tree.buffers, tree.operatorCodes, subgraph.tensors = (
-        items(tree.buffers),
-        items(tree.operatorCodes),
-        items(subgraph.tensors),
-    )
-    nodes, subgraph.operators, ordinal = items(subgraph.operators), [], 0
-
-    def tensor(element: Any, shape: list[int], stored: NDArray[Any] | None = None) -> int:
-        name = f"{text(subgraph.tensors[node.outputs[0]].name)}/draws_{len(subgraph.tensors)}".encode()
-        buffer = 0 if stored is None else len(tree.buffers)
-        subgraph.tensors.append(schema.TensorT(shape, dtype(element).code("tflite"), buffer, name, hasRank=True))
-        tree.buffers += [] if stored is None else [schema.BufferT(data=stored.reshape(-1).view(np.uint8))]
-        return len(subgraph.tensors) - 1
-
-    def constant(values: object, element: Any = np.int32) -> int:
-        stored = np.asarray(values, element)
-        return tensor(stored.dtype, list(stored.shape), stored)
-
-    def add(kind: str, inputs: list[int], output: int, options: Any = None) -> int:
-        number = getattr(schema.BuiltinOperator, kind)
-        added = schema.OperatorT(len(tree.operatorCodes), inputs, [output], builtinOptions=options)
-        added.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__[:-1]) if options else 0
-        tree.operatorCodes.append(schema.OperatorCodeT(builtinCode=number, deprecatedBuiltinCode=min(number, 127)))
-        subgraph.operators.append(added)
-        return output
-
+    editor, ordinal = Editor(model, place), 0
+    nodes, editor.subgraph.operators = editor.subgraph.operators, []
     for node in nodes:
-        if (kind := operator_type(tree.operatorCodes[node.opcodeIndex])) not in _REPLACED:
-            subgraph.operators.append(node)
-            continue
-        shape = add("CAST", [node.inputs[0]], tensor("int32", items(subgraph.tensors[node.inputs[0]].shape)))
-        size = add("REDUCE_PROD", [shape, constant([0])], tensor("int32", []), schema.ReducerOptionsT())
-        places = add("RANGE", [constant(0), size, constant(1)], tensor("int32", [1]))
-        wrapped = add("FLOOR_MOD", [places, constant(PERIOD)], tensor("int32", [1]))
-        table = constant(draws("normal" if kind == _REPLACED[0] else "uniform", ordinal), np.float32)
-        flat = add("GATHER", [table, wrapped], tensor("float32", [1]), schema.GatherOptionsT())
-        add("RESHAPE", [flat, shape], node.outputs[0])
-        ordinal += 1
-    return replace(model, tree=tree) if ordinal else None
+        if (kind := operator_type(editor.tree.operatorCodes[node.opcodeIndex])) in _REPLACED:
+            _add_lookup(editor, node, draws("normal" if kind == _REPLACED[0] else "uniform", ordinal))
+            ordinal += 1
+        else:
+            editor.subgraph.operators.append(node)
+    return replace(model, tree=editor.tree) if ordinal else None
+
+
+def _add_lookup(editor: Editor, node: Any, table: Any) -> None:
+    name = f"{text(editor.subgraph.tensors[node.outputs[0]].name)}/draws"
+
+    def add(kind: str, inputs: list[int], shape: list[int], options: Any = None, element: str = "int32") -> int:
+        return editor.operator(kind, inputs, editor.tensor(name, SCALARS[element], shape), options)
+
+    def integers(values: int | list[int]) -> int:
+        return editor.constant(name, np.array(values, np.int32))
+
+    shape = add("CAST", [node.inputs[0]], items(editor.subgraph.tensors[node.inputs[0]].shape))
+    size = add("REDUCE_PROD", [shape, integers([0])], [], schema.ReducerOptionsT())
+    places = add("FLOOR_MOD", [add("RANGE", [integers(0), size, integers(1)], [1]), integers(PERIOD)], [1])
+    flat = add("GATHER", [editor.constant(name, table), places], [1], schema.GatherOptionsT(), "float32")
+    editor.operator("RESHAPE", [flat, shape], node.outputs[0])

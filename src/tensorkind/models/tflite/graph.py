@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tensorkind.dtypes import DType, TensorSpec
 from tensorkind.errors import FileError, InputError, suggest
-from tensorkind.models.graph import Graph, Operator, Role, Source, role_table
+from tensorkind.models.graph import Graph, Operator, Role, Seam, Source, role_table
 from tensorkind.models.tflite.composites import inline_composites
 from tensorkind.models.tflite.draws import with_fixed_draws
 from tensorkind.models.tflite.metadata import image_inputs
@@ -63,6 +63,8 @@ class Binding(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class TfliteGraph(Graph):
+    can_splice = True
+
     model: TfliteModel
     indices: Mapping[str, int]
 
@@ -95,6 +97,15 @@ class TfliteGraph(Graph):
                 return None
             fixed = _graph(replace(model, data_files=()), model.serialize(model.tree), self.signature)
         return replace(fixed, data_files=self.files, has_fixed_draws=True)
+
+    def spliced(self, guest: Graph, seams: Sequence[Seam]) -> bytes:
+        from tensorkind.models.tflite.splice import spliced
+
+        assert isinstance(guest, TfliteGraph)
+        return spliced((guest, self), (guest.model, self.model), (guest.indices, self.indices), seams)
+
+    def quantizer_name(self, operator: Operator, counterparts: Sequence[Operator]) -> str:
+        return operator.outputs[0]
 
     def slot(self, name: str) -> Hashable:
         return self.source.binding.subgraph, self.indices[name]

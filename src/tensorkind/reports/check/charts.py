@@ -10,11 +10,12 @@ from itertools import pairwise
 import numpy as np
 from PIL import Image
 
-from tensorkind.checking.results import Example, Layer
+from tensorkind.checking.results import Example, Layer, TensorRange
 from tensorkind.numerics.arrays import Array
 from tensorkind.numerics.cast import cast
 
 WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 960, 250, 52, 12, 26
+MOST_BARS, _THINNEST = 24, 0.4
 _BINS, _MAP_SIDE = 41, 96
 # From no error, through amber, to the largest.
 _RAMP = np.array([(244, 246, 248), (253, 214, 138), (232, 104, 50), (127, 16, 44)])
@@ -63,6 +64,14 @@ def network_chart(layers: Sequence[Layer]) -> Chart:
     ]
     ticks = [(y(db), f"{db} dB") for db in range(low, high - 10, 20 if high - low <= 180 else 40)]
     return Chart(points, [*ticks, (y(high), "exact")])
+
+
+def range_bars(found: TensorRange) -> list[tuple[float, float]]:
+    """The start and the width of its real and its quantised range, in percent of both together."""
+    ends = [end for end in (*found.real, *found.quantized) if math.isfinite(end)]
+    low, width = min(ends), max(ends) - min(ends) or 1
+    shares = np.nan_to_num((np.array([found.real, found.quantized]) - low) / width * 100).clip(0, 100)
+    return [(round(start, 2), round(max(end - start, _THINNEST), 2)) for start, end in shares.tolist()]
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ def check_report(result: Result) -> list[RenderableType]:
         verdict,
         sides,
         *(
-            _section("Found by the search", *map(Text, map(printable, found)))
+            section("Found by the search", *map(Text, map(printable, found)))
             if (found := words.discoveries(result))
             else ()
         ),
@@ -51,11 +51,11 @@ def recording_report(recording: Recording) -> list[RenderableType]:
     return [
         Text(printable(f"Wrote {held} of {recording.model} to {recording.path}"), "bold"),
         *_inputs(recording.inputs, f"Fed {counted(recording.samples, 'sample')}"),
-        *_section("Outputs", outputs),
+        *section("Outputs", outputs),
     ]
 
 
-def _section(title: str, *body: RenderableType) -> list[RenderableType]:
+def section(title: str, *body: RenderableType) -> list[RenderableType]:
     return ["", Text(title, "bold"), *(_indented(part) for part in body)]
 
 
@@ -72,7 +72,7 @@ def _inputs(inputs: Sequence[InputSummary], title: str) -> list[RenderableType]:
     label = Labels((name for each in inputs for name in (each.reference, each.candidate) if name is not None), 28)
     for summary in inputs[:_MOST_ROWS]:
         rows.add_row(label.pair(summary.reference, summary.candidate), printable(words.fed(summary)))
-    return _section(title, rows, *_more(len(inputs) - _MOST_ROWS))
+    return section(title, rows, *_more(len(inputs) - _MOST_ROWS))
 
 
 def _outputs(result: Result) -> list[RenderableType]:
@@ -101,7 +101,7 @@ def _outputs(result: Result) -> list[RenderableType]:
         ]
         remarks = [*causes, *words.output_remarks(output)]
         lines += [_indented(Text(printable("; ".join(remarks)), "dim"))] if remarks else []
-    return _section("Outputs", *lines, *_more(len(result.outputs) - len(shown)))
+    return section("Outputs", *lines, *_more(len(result.outputs) - len(shown)))
 
 
 def _layer_table(layers: Sequence[Layer], label: Labels) -> Table:
@@ -149,21 +149,21 @@ def _operators(result: Result) -> Iterator[RenderableType]:
             ends = words.interval(found.real), words.interval(found.quantized)
             rows.add_row(shorten(found.op, 24), label(found.candidate), *ends, words.decibels(found.snr_db))
         remarks = [Text(printable(f"{label(found.candidate)}: {words.range_remark(found)}")) for found in ranges]
-        yield from _section("Where the signal went", rows, *remarks)
+        yield from section("Where the signal went", rows, *remarks)
     if not faults:
         if result.noisiest and not ranges:
             rules = [
                 (layer, cause) for layer in result.noisiest for cause in layer.causes if cause.kind != "accumulator"
             ][:1]
             hints = [Text(printable(f"{label(layer.candidate)}: {c.text}")) for layer, c in rules]
-            yield from _section(
+            yield from section(
                 "Operators that add the most noise", _layer_table(result.noisiest[:_MOST_NOISY], label), *hints
             )
     elif faults[0].status is Status.CLOSE:
         worst = sorted(faults, key=lambda layer: layer.snr_db - layer.explained_snr_db)[:_MOST_CLOSE]
         shown = [layer for layer in faults if layer in worst]
         hints = _details(worst[:1], label, 1)
-        yield from _section(
+        yield from section(
             "Operators beyond rounding", _layer_table(shown, label), *hints, *_more(len(faults) - len(shown))
         )
     else:
@@ -176,6 +176,6 @@ def _operators(result: Result) -> Iterator[RenderableType]:
         details = _details(shown, label, 2)
         lesser = len(result.with_status(Status.CLOSE))
         details += [Text(f"{counted(lesser, 'other operator')} somewhat beyond rounding", "dim")] if lesser else []
-        yield from _section(
+        yield from section(
             "Faults and their neighbours", _layer_table(nearby, label), *details, *_more(len(faults) - len(shown))
         )

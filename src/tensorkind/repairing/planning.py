@@ -1,0 +1,268 @@
+"""From a checked pair to the operators to keep in float."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import cache
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from tensorkind.checking.check import chosen_sides
+from tensorkind.checking.inputs.planning import Plan
+from tensorkind.checking.inspection.inspect import Inspection
+from tensorkind.checking.measuring.precision import lineages
+from tensorkind.checking.record import files_read
+from tensorkind.checking.request import Request, Stages, unseen
+from tensorkind.checking.results import Result, TensorRange
+from tensorkind.checking.session import Session
+from tensorkind.checking.sides.protocol import REFERENCE, Sides, Values, kept_outputs
+from tensorkind.errors import InputError
+from tensorkind.files.outputs import refuse_overwrite
+from tensorkind.repairing.fidelity import Fidelity, Target
+from tensorkind.repairing.harm import Harm, harms_of
+from tensorkind.repairing.mixture import Batch, Constants, Mixture
+from tensorkind.repairing.results import OperatorHarm, Repair, TradeOff
+from tensorkind.repairing.search import Kept, cheapest, ranking
+from tensorkind.repairing.units import Unit, costs_of, units_of, usable_pairs, widened
+from tensorkind.repairing.writing import Recipe, check_output, recipe_of
+
+# An SNR settles to a fraction of a decibel in this many samples; a share of decisions needs more.
+_SAMPLES, _DECISIONS = 32, 256
+_HARM_SAMPLES = 8  # they only rank
+_BATCH_BYTES = 1 << 28
+_ROOM = 10 ** (0.5 / 20)  # the search aims half a decibel above the target, so that other samples meet it too
+_WASTED_RANGE = 16  # a range this many times the real one leaves half of 8 bits unused
+
+
+def plan_repair(
+    request: Request, progress: Stages = unseen, *, model: Path | None = None, page: Path | None = None
+) -> tuple[Repair, Recipe | None]:
+    """The recipe is None if nothing meets the target. `model` and `page` are outputs, to be refused before the work."""
+    samples = request.feeding.samples or (None if request.feeding.data else _SAMPLES)
+    request = replace(request, feeding=replace(request.feeding, samples=samples))
+    checking, choices = chosen_sides(replace(request, explore=False))
+    with Session(checking, choices, request.signature) as session:
+        graphs = [side.graph for side in session.sides]
+        for side in (side for side in session.sides if not side.cut):
+            raise InputError(f"{side.graph.label} cannot be run in parts on {side.kernels}, as a repair needs.")
+        if model:
+            check_output(model, graphs, request)
+        if page:
+            refuse_overwrite(page, *files_read(graphs, request.feeding))
+        outcome = session.check(progress)
+        for output in outcome.result.outputs:
+            if output.candidate is None or not outcome.inspection:
+                raise InputError(
+                    f"{graphs[1].label} cannot be repaired at {output.reference}: {output.causes[0].text}."
+                )
+        assert outcome.inspection
+        with closing(_Planner(session, outcome.inspection, request, progress)) as planner:
+            return planner.planned(outcome.result)
+
+
+class _Planner:
+    def __init__(self, session: Session, inspection: Inspection, request: Request, progress: Stages) -> None:
+        self._sides, self._inspection, self._request, self._progress = session.sides, inspection, request, progress
+        plan = session.plan
+        outputs = [pair for pair in plan.outputs if pair.reference.name in self._sides[0].graph.source.outputs]
+        self._pairs = usable_pairs(inspection, [*(feed.pair for feed in plan.dataset.feeds), *outputs])
+        self._units = units_of(inspection, self._pairs)
+        self._costs = costs_of(self._units)
+        self._mixture = Mixture(self._sides, inspection.structures, self._pairs, outputs, self._units)
+        bits = min(found.precision for side in self._sides for found in lineages(side.graph).values())
+        watched = [each for each in session.watched if each.pair in outputs]
+        self._target = Target.of(watched, request.tolerance, bits, is_invented=plan.dataset.is_invented)
+        self._searched, self._held_out = self._batches(plan)
+        self._ranked_on = Batch(self._searched.samples[:: -(-len(self._searched.samples) // _HARM_SAMPLES)])
+        self._expected = _expected(self._sides, [self._searched, self._held_out])
+
+    def close(self) -> None:
+        self._mixture.close()
+
+    def _batches(self, plan: Plan) -> tuple[Batch, Batch]:
+        """Alternate samples from all through the data, which may be sorted by class."""
+        dataset, request = plan.dataset, self._request
+        if dataset.count < 2:
+            raise InputError(
+                "A repair needs two samples at least, one to search on and one to test on; better a hundred."
+            )
+        is_counted = request.tolerance.min_top1 is not None or request.labels is not None
+        most = min(_DECISIONS if is_counted else _SAMPLES, max(_BATCH_BYTES // max(self._mixture.peak_bytes, 1), 1))
+        indices = np.linspace(0, dataset.count - 1, min(dataset.count, 2 * most)).astype(int)
+        samples = [dataset.sample(int(index)) for index in indices]
+        example = self._inspection.structures[REFERENCE].example
+        self._mixture.has_one_shape = all(
+            v.shape == example[n].shape for s in samples for n, v in s.feeds[REFERENCE].items()
+        )
+        return Batch(samples[::2]), Batch(samples[1::2])
+
+    def _fidelity(
+        self, kept: Kept, batch: Batch, room: float = 1.0, changed: tuple[int, Constants] | None = None
+    ) -> Fidelity:
+        expected = [self._expected[sample.index] for sample in batch.samples]
+        return self._target.measure(batch.samples, expected, self._mixture.outputs(kept, batch, changed), room)
+
+    def _widen_outputs(self) -> None:
+        """Those whose own type or scale loses too much, whatever comes before it."""
+        target, readers = self._target, self._inspection.structures[1].graph.consumers
+        is_narrow = [not each.pair.is_plain and each.pair.candidate.name not in readers for each in target.watched]
+        if any(is_narrow):
+            met = self._fidelity(frozenset(range(len(self._units))), self._searched, _ROOM).met
+            narrow = {
+                w.pair.names for w, *facts in zip(target.watched, is_narrow, met, strict=True) if facts == [True, False]
+            }
+            watched = [replace(w, pair=widened(w.pair)) if w.pair.names in narrow else w for w in target.watched]
+            self._target, self._mixture.widened = replace(target, watched=watched), narrow
+
+    def planned(self, check: Result) -> tuple[Repair, Recipe | None]:
+        units, structures = self._units, self._inspection.structures
+        if not check.ok:
+            self._widen_outputs()
+        wide = self._mixture.widened
+        harms = harms_of(
+            units,
+            structures,
+            lambda kept, changed: self._fidelity(kept, self._ranked_on, changed=changed).loss,
+            self._progress("Ranking by harm"),
+        )
+        self._ranked_on.known.clear()
+        required = frozenset(
+            p for p, u in enumerate(units) if u.is_faulty or any(g.pair.names in wide for g in u.groups)
+        )
+        open_ = [place for place, unit in enumerate(units) if not unit.is_same and place not in required]
+        ranked = ranking([harm.total for harm in harms], self._costs, open_)
+        held_out = cache(lambda kept: self._fidelity(kept, self._held_out))
+        kept, notes = (frozenset[int](), []) if check.ok else self._search(ranked, required, held_out)
+        # What is the same on both sides is the reference's already.
+        is_whole = kept is None or (bool(ranked) and kept.issuperset(ranked)) or len(kept) == len(units) > 0
+        chosen = required.union(ranked) if kept is None else kept
+        rows = self._rows(chosen, required, ranked)
+        advance = self._progress("Testing on other samples")
+        trade_offs = []
+        for row in rows:
+            trade_offs.append(self._trade_off(row, held_out(row), is_chosen=row == chosen and not is_whole))
+            advance(len(trade_offs), len(rows))
+        kept = frozenset() if is_whole else chosen
+        described = tuple(self._harms(harms, kept))
+        for pair in (pair for pair in self._pairs if pair.names in wide and not is_whole):
+            types = f"from {pair.candidate.encoding} to {pair.reference.encoding}"
+            notes.append(f"The output {pair.candidate.name} changes {types}, since the first cannot meet the target.")
+        if check.is_invented:
+            notes.append(
+                "The inputs were generated, and say little about which operators matter. Supply real ones with --input."
+            )
+        repair = Repair(
+            ok=not is_whole,
+            target=str(self._request.tolerance) or "the limits of check",
+            keep_float=list(dict.fromkeys(name for each in described if each.is_kept for name in each.names)),
+            harms=described,
+            trade_offs=tuple(trade_offs),
+            recalibrate=_bad_ranges(check, [units[place] for place in chosen]),
+            search_samples=len(self._searched.samples),
+            held_out_samples=len(self._held_out.samples),
+            check=check,
+            notes=tuple(notes),
+        )
+        pairs = [widened(pair) if pair.names in wide else pair for pair in self._pairs]
+        in_float = {group.pair.names for place in kept for group in units[place].groups}
+        return repair, None if is_whole else recipe_of(self._request, self._sides, structures, pairs, in_float)
+
+    def _search(
+        self, ranked: Sequence[int], required: Kept, held_out: Callable[[Kept], Fidelity]
+    ) -> tuple[Kept | None, list[str]]:
+        advance, tries = self._progress("Searching"), count(1)
+
+        @cache
+        def is_enough(kept: Kept, room: float = _ROOM) -> bool:
+            done = next(tries)
+            advance(done, done + len(kept) + 1)  # about one more try for each that is still in doubt
+            return self._fidelity(kept, self._searched, room).is_met
+
+        kept = cheapest(ranked, required, self._costs, is_enough)
+        if kept is None:
+            kept = cheapest(ranked, required, self._costs, lambda kept: is_enough(kept, 1.0))
+        self._searched.known.clear()
+        if kept is None or held_out(kept).is_met:
+            return kept, []
+        further = [place for place in ranked if place not in kept]
+        note = "The first set missed the target on the held-out samples, so those had a say in what was added to it."
+        return cheapest(further, kept, self._costs, lambda kept: held_out(kept).is_met), [note]
+
+    def _rows(self, chosen: Kept, required: Kept, ranked: Sequence[int]) -> list[Kept]:
+        """The candidate, the chosen set, and one with about half and one with about twice its cost."""
+        cost = sum(self._costs[place] for place in chosen)
+
+        def within(base: Kept, among: Sequence[int], budget: float) -> Kept:
+            totals = np.cumsum([self._costs[place] for place in among])
+            return base.union(among[: int(np.searchsorted(totals, budget)) + 1])
+
+        fewer = within(required, [place for place in ranked if place in chosen][:-1], cost / 2)
+        more = within(chosen, [place for place in ranked if place not in chosen], cost)
+        return list(dict.fromkeys([frozenset(), fewer, chosen, more]))
+
+    def _trade_off(self, kept: Kept, fidelity: Fidelity, *, is_chosen: bool) -> TradeOff:
+        units, errors = [self._units[place] for place in kept], fidelity.errors
+        is_broken = any(error.nonfinite or error.shape_conflict for error in errors)
+        return TradeOff(
+            operators=len({name for unit in units for name in self._names(unit)}),
+            size_bytes=self._sides[1].graph.total_weight_bytes + sum(unit.added_bytes for unit in units),
+            arithmetic_share=round(sum(map(self._arithmetic_share, units)), 12),
+            snr_db=-np.inf if is_broken else min(error.snr_db for error in errors),
+            variation_snr_db=-np.inf if is_broken else min(error.survival.db for error in errors),
+            top1_agreement=min((e.survival.top1 for e in errors if e.survival.top1 is not None), default=None),
+            kl=max((e.survival.kl for e in errors if e.survival.kl is not None), default=None),
+            meets_target=fidelity.is_met and all(place in kept for place, u in enumerate(self._units) if u.is_faulty),
+            is_chosen=is_chosen,
+        )
+
+    def _arithmetic_share(self, unit: Unit) -> float:
+        return unit.arithmetic / (sum(each.arithmetic for each in self._units) or 1)
+
+    def _names(self, unit: Unit) -> tuple[str, ...]:
+        """Without a clamp that the candidate has fused away, which a quantiser then leaves as it finds it."""
+        ours, theirs = unit.group.spans
+        is_fused = (
+            len(ours.working) > 1
+            and ours.working[-1].bounds
+            and not any(op.bounds for op in theirs.operators if not op.activation)
+        )
+        operators = [op for op in ours.operators if not (is_fused and op is ours.working[-1] and not op.activation)]
+        graph = self._inspection.structures[REFERENCE].graph
+        return tuple(dict.fromkeys(graph.quantizer_name(operator, theirs.operators) for operator in operators))
+
+    def _harms(self, harms: Sequence[Harm], kept: Kept) -> Iterator[OperatorHarm]:
+        total = sum(harm.total for harm in harms) or 1
+        for place, (unit, harm) in enumerate(zip(self._units, harms, strict=True)):
+            mains = [span.main for span in unit.group.spans if span.operators]
+            yield OperatorHarm(
+                mains[0].type,
+                *unit.group.pair.names,
+                module=next((main.module for main in mains if main.module), None),
+                names=self._names(unit),
+                share=harm.total / total,
+                weights_share=harm.weights / total,
+                added_bytes=unit.added_bytes,
+                arithmetic_share=self._arithmetic_share(unit),
+                is_faulty=unit.is_faulty,
+                is_kept=place in kept,
+            )
+
+
+def _expected(sides: Sides, batches: Sequence[Batch]) -> dict[int, Values]:
+    samples = [sample for batch in batches for sample in batch.samples]
+    results = kept_outputs(sides[REFERENCE], samples)
+    sides[REFERENCE].unload()
+    return {sample.index: values for sample, values in zip(samples, results, strict=True)}
+
+
+def _bad_ranges(check: Result, kept: Sequence[Unit]) -> tuple[TensorRange, ...]:
+    """Of the tensors that the kept units read and write, those whose range is wrong rather than too wide to help."""
+    names = {pair.candidate.name for unit in kept for group in unit.groups for pair in (group.pair, *group.reads)}
+
+    def is_wrong(found: TensorRange) -> bool:
+        is_wasted = found.quantized[1] - found.quantized[0] > _WASTED_RANGE * (found.real[1] - found.real[0])
+        return found.is_lost or found.is_clipped or is_wasted
+
+    return () if check.is_invented else tuple(r for r in check.worst_ranges if r.candidate in names and is_wrong(r))
