@@ -15,8 +15,11 @@ from tensorkind.checking.pairing.pairs import End, Pair
 from tensorkind.checking.settings import Tolerance
 from tensorkind.checking.sides.protocol import Sample, Values
 from tensorkind.dtypes import SCALARS
+from tensorkind.numerics.compare import compare
 
 _TOTAL_LOSS = 1e6  # as a share of the signal; it stands for NaN and the like
+# Errors have a long tail, so a few samples more often understate them: passing needs twice this margin.
+_STANDARD_ERRORS, _FEWEST_TO_FORETELL = 3, 8
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,26 @@ class Target:
             errors.append(loss_of(watched, values, 0, self.tolerance)[0].figures(watched))
         met = [judge_output(error, self.background, self.tolerance).verdict.passes for error in errors]
         return Fidelity(errors, sum(map(self._loss, errors)), met)
+
+    def foretell(
+        self, samples: Sequence[Sample], expected: Sequence[Values], actual: Sequence[Values], stretch: float
+    ) -> bool | None:
+        """Whether more samples would meet the target, if these few leave no doubt. A count of decisions always does."""
+        spread = 0.0
+        for pair in (watched.pair for watched in self.watched):
+            aligned = [pair.aligned(a[pair.names[0]], b[pair.names[1]]) for a, b in zip(expected, actual, strict=True)]
+            errors = [compare(*each).error_energy for each in aligned if each]
+            if self.is_counted or pair.coarser.is_exact or len(errors) < max(len(samples), _FEWEST_TO_FORETELL):
+                return None
+            spread = max(spread, float(np.std(errors) / (np.mean(errors) or 1)) / math.sqrt(len(errors)))
+        doubt = math.sqrt(1 + _STANDARD_ERRORS * spread)
+        if not self.measure(samples, expected, actual, stretch / doubt).is_met:
+            return False
+        return True if self.measure(samples, expected, actual, stretch * doubt**2).is_met else None
+
+    @property
+    def is_counted(self) -> bool:
+        return self.tolerance.min_top1 is not None or any(watched.labels is not None for watched in self.watched)
 
     def _loss(self, error: OutputError) -> float:
         survival = error.survival

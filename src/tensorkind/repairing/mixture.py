@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from tensorkind.checking.measuring.cuts import Run
 from tensorkind.checking.pairing.pairs import Names, Pair
 from tensorkind.checking.pairing.structure import Structures
-from tensorkind.checking.sides.protocol import CANDIDATE, REFERENCE, Sample, Sides, Values
+from tensorkind.checking.sides.protocol import CANDIDATE, REFERENCE, Sample, Sides, Values, run_all
 from tensorkind.checking.windows.walk import Route
 from tensorkind.numerics.arrays import Array
 from tensorkind.repairing.units import Unit
@@ -20,6 +21,7 @@ from tensorkind.repairing.units import Unit
 Live = dict[Names, tuple[int, Array]]  # the tensors that are still to be read, each with the side that wrote it
 Constants = Mapping[Hashable, Array]
 _KEPT_BYTES = 1 << 28  # of tensors between stretches: most mixes that are tried begin like an earlier one
+_SENT_BYTES = 1 << 21  # to a worker at once: enough to pay for the call, and few enough to stay in the cache
 _SPARE_PROGRAMS = 32  # loaded beside the whole blocks of both sides
 
 
@@ -70,7 +72,7 @@ class Mixture:
         while self._programs:
             self._programs.popitem()[1][0].close()
 
-    @property
+    @cached_property
     def peak_bytes(self) -> int:
         """The most that one sample holds between two units."""
         changes = np.zeros(len(self._units) + 2, np.int64)
@@ -122,15 +124,19 @@ class Mixture:
             for g in unit.groups
             if self._last_read.get(g.pair.names, 0) >= end
         ]
+        later = [{names: v for names, v in live.items() if self._last_read.get(names, 0) >= end} for live in states]
+        at_once = _SENT_BYTES // max(self.peak_bytes, 1) + 1
+        if not writes:
+            return later
         with ExitStack() as stack:
-            run = self._program(side, (first, end), reads, writes, constants, stack) if writes else None
-            later = []
-            for sample, live in zip(batch.samples, states, strict=True):
-                results = (
-                    run(sample.feeds[side] | {p.names[side]: _held_by(side, p, live) for p in reads}) if run else {}
-                )
-                kept = {names: held for names, held in live.items() if self._last_read.get(names, 0) >= end}
-                later.append(kept | {pair.names: (side, results[pair.names[side]]) for pair in writes})
+            run = self._program(side, (first, end), reads, writes, constants, stack)
+            for part in (slice(start, start + at_once) for start in range(0, len(states), at_once)):
+                fed = [
+                    sample.feeds[side] | {pair.names[side]: _held_by(side, pair, live) for pair in reads}
+                    for sample, live in zip(batch.samples[part], states[part], strict=True)
+                ]
+                for live, results in zip(later[part], run_all(run, fed), strict=True):
+                    live |= {pair.names: (side, results[pair.names[side]]) for pair in writes}
         return later
 
     def _program(

@@ -83,13 +83,15 @@ class _Planner:
 
     def _batches(self, plan: Plan) -> tuple[Batch, Batch]:
         """Alternate samples from all through the data, which may be sorted by class."""
-        dataset, request = plan.dataset, self._request
+        dataset = plan.dataset
         if dataset.count < 2:
             raise InputError(
                 "A repair needs two samples at least, one to search on and one to test on; better a hundred."
             )
-        is_counted = request.tolerance.min_top1 is not None or request.labels is not None
-        most = min(_DECISIONS if is_counted else _SAMPLES, max(_BATCH_BYTES // max(self._mixture.peak_bytes, 1), 1))
+        most = min(
+            _DECISIONS if self._target.is_counted else _SAMPLES,
+            max(_BATCH_BYTES // max(self._mixture.peak_bytes, 1), 1),
+        )
         indices = np.linspace(0, dataset.count - 1, min(dataset.count, 2 * most)).astype(int)
         samples = [dataset.sample(int(index)) for index in indices]
         example = self._inspection.structures[REFERENCE].example
@@ -127,7 +129,6 @@ class _Planner:
             lambda kept, changed: self._fidelity(kept, self._ranked_on, changed=changed).loss,
             self._progress("Ranking by harm"),
         )
-        self._ranked_on.known.clear()
         required = frozenset(
             p for p, u in enumerate(units) if u.is_faulty or any(g.pair.names in wide for g in u.groups)
         )
@@ -178,7 +179,10 @@ class _Planner:
         def is_enough(kept: Kept, room: float = _ROOM) -> bool:
             done = next(tries)
             advance(done, done + len(kept) + 1)  # about one more try for each that is still in doubt
-            return self._fidelity(kept, self._searched, room).is_met
+            few = self._ranked_on
+            expected = [self._expected[sample.index] for sample in few.samples]
+            foretold = self._target.foretell(few.samples, expected, self._mixture.outputs(kept, few), room)
+            return self._fidelity(kept, self._searched, room).is_met if foretold is None else foretold
 
         kept = cheapest(ranked, required, self._costs, is_enough)
         if kept is None:

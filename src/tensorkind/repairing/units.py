@@ -63,8 +63,7 @@ def units_of(inspection: Inspection, pairs: Sequence[Pair]) -> list[Unit]:
                 max(ours - theirs, 0),
                 sum(_arithmetic(structures[0], operator, group) for operator in group.spans[0].operators),
                 any(name in faults for operator in group.spans[1].operators for name in operator.outputs),
-                is_exact
-                and all(p.is_plain and p.reference.grid == p.candidate.grid for p in (group.pair, *group.reads)),
+                is_exact and all(p.is_plain for p in (group.pair, *group.reads)),
             )
         )
     return units

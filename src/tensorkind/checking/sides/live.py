@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -84,7 +83,7 @@ class LiveSide:
     ) -> Iterator[Callable[[Values], Values]]:
         graph = self.graph.with_constants(constants) if constants else self.graph
         with self.model.variant(graph.rewrite(outputs, cuts)) as program:
-            yield partial(self._run, program)
+            yield _Variant(program, self.graph.source.outputs)
 
     def _expose(self, sample: Sample) -> Values:
         graph, shown = self.graph, self.model.program.expose(sample.feeds[self.position])
@@ -92,10 +91,22 @@ class LiveSide:
             raise ModelError(f"{graph.label}: the tensors that {self.kernels} exposes lack the output {missing[0]!r}.")
         return {name: _joined(shown[name]) for name in graph.observable if name in shown}
 
-    def _run(self, program: Program, feeds: Values) -> Values:
-        """Leaves out inner sequences and maps, which cannot be fed back as arrays."""
-        results, outputs = program.run(feeds), self.graph.source.outputs
-        return {name: _joined(v) for name, v in results.items() if isinstance(v, np.ndarray) or name in outputs}
+
+@dataclass(frozen=True)
+class _Variant:
+    """Leaves out inner sequences and maps, which cannot be fed back as arrays."""
+
+    program: Program
+    outputs: Sequence[str]  # the model's own
+
+    def __call__(self, feeds: Values) -> Values:
+        return self.many([feeds])[0]
+
+    def many(self, samples: Sequence[Values]) -> list[Values]:
+        return [
+            {name: _joined(v) for name, v in results.items() if isinstance(v, np.ndarray) or name in self.outputs}
+            for results in self.program.run_many(samples)
+        ]
 
 
 def _as_arrays(outputs: Mapping[str, Value]) -> Values:

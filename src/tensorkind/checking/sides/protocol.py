@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, runtime_checkable
 
 from tensorkind.checking.windows.scratch import Scratch
 from tensorkind.dtypes import TensorSpec
@@ -35,6 +35,17 @@ class Cutter(Protocol):
         self, outputs: Sequence[str], cuts: Mapping[str, TensorSpec], constants: Mapping[Hashable, Array]
     ) -> AbstractContextManager[Callable[[Values], Values]]:
         """Loads a variant that returns `outputs`, is fed the tensors in `cuts`, and holds other `constants`."""
+
+
+@runtime_checkable
+class Batching(Protocol):
+    """A variant that runs several samples quicker together than one by one."""
+
+    def many(self, samples: Sequence[Values]) -> list[Values]: ...
+
+
+def run_all(run: Callable[[Values], Values], samples: Sequence[Values]) -> list[Values]:
+    return run.many(samples) if isinstance(run, Batching) else list(map(run, samples))
 
 
 class Recorded(Protocol):
