@@ -13,7 +13,7 @@ from tensorkind.checking.pairing.groups import Group
 from tensorkind.checking.pairing.likeness import likeness, spread_of
 from tensorkind.checking.pairing.structure import POINTWISE, Structure, Structures
 from tensorkind.checking.sides.protocol import Sides
-from tensorkind.checking.sketch import Glimpses, infinities_in, kept_of
+from tensorkind.checking.sketch import Glimpse, Glimpses, infinities_in, kept_of
 from tensorkind.models.constants import Use
 from tensorkind.models.graph import PRODUCTS, Role
 from tensorkind.numerics.arrays import Array
@@ -42,12 +42,15 @@ def rounding_of(
     # Given integer weights, a runtime is free to quantise the other operand too.
     has_codes = any(t and t.constant.codes is not None and t.reader.role in PRODUCTS for m in matches for t in m.terms)
     bits += [8] if has_codes and any(8 < read.coarser.precision < math.inf for read in group.reads) else []
-    is_compound = False
+    is_compound, has_numbers = False, not all(each.coarser.is_exact for each in (pair, *group.reads))
     for side, (structure, span) in enumerate(zip(structures, group.spans, strict=True)):
         inside = list(with_bodies(structure.graph, span.operators))
         bits += [precision_of(g, op) for g, op in inside if g is not structure.graph]
         bits += [8 for _, operator in inside if operator.quantizes_at_run_time]
-        bits += [Encoding(operator.computes_in).precision for operator in span.operators if operator.computes_in]
+        narrow = [Encoding(op.computes_in) for op in span.operators if op.computes_in and has_numbers]
+        bits += [encoding.precision for encoding in narrow]
+        # Indices cannot be nudged, so after a lookup this rounding cannot be measured.
+        relative += [ROUNDING * encoding.eps for encoding in narrow if all(r.coarser.is_exact for r in group.reads)]
         # Only sums, and results that are computed with further, are rounded on the way.
         sums = any(op.role not in (*POINTWISE, Role.DISCRETE, Role.SELECT, Role.LOOKUP) for op in span.working)
         is_compound |= (
@@ -87,7 +90,7 @@ def rounding_of(
         relative_noise=math.hypot(*relative),
         absolute_noise=math.hypot(*absolute),
         is_strained=any(
-            _is_strained(encoding, [kept_of(s[side][name]) for s in seen if name in s[side]])
+            _is_strained(encoding, _codes_of(name, encoding, structures[side], [s[side] for s in seen]))
             for side, name, encoding in inner
         ),
         absorbs_overflow=eps > 2**-20 and _is_absorbed(structures[group.shown], pair.names[group.shown]),
@@ -129,6 +132,18 @@ def _inner_tensors(group: Group, structures: Structures) -> Iterator[tuple[int, 
             encoding = structure.end(name).encoding if name in structure.observed else spec and Encoding.of(spec)
             if encoding and encoding.precision < FULL_PRECISION and encoding not in edges:
                 yield side, name, encoding
+
+
+def _codes_of(name: str, encoding: Encoding, structure: Structure, samples: Sequence[Glimpse]) -> list[Array]:
+    """Where a runtime shows them only once they are dequantised, they are recovered from that."""
+    if name in structure.observed:
+        return [kept_of(values[name]) for values in samples if name in values]
+    readers = (op for op in structure.graph.consumers.get(name, []) if op.role is Role.CONVERT)
+    copies = [copy for op in readers for copy in op.outputs[:1] if copy in structure.observed]
+    is_shown = (
+        copies and encoding.step and structure.end(copies[0]).grid == encoding != structure.end(copies[0]).encoding
+    )
+    return [encoding.store(kept_of(values[copies[0]])) for values in samples] if is_shown else []
 
 
 def _is_strained(encoding: Encoding, stored: Sequence[Array]) -> bool:

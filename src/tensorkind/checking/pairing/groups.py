@@ -6,7 +6,7 @@ from functools import cached_property
 
 from tensorkind.checking.pairing.pairs import Pair
 from tensorkind.checking.pairing.structure import POINTWISE, Span, Structures
-from tensorkind.models.graph import Operator, Role
+from tensorkind.models.graph import PRODUCTS, Operator, Role
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,13 @@ class Group:
 
     @property
     def dropped(self) -> Operator | None:
-        """An activation that the reference starts with and the candidate lacks. It wrote no tensor to be named by."""
+        """An activation that the reference starts or ends with, and of which the candidate has no trace."""
         ours, theirs = (span.working for span in self.spans)
+        is_bare = theirs and not any(op.activation or op.bounds or op.role is Role.CURVE for op in theirs)
+        # A quantised range may stand for a clamp, and a curve may be spelt out in arithmetic.
+        if is_bare and ours and (ours[-1].role is Role.CURVE or (ours[-1].bounds and not self.pair.coarser.step)):
+            is_alone = not ours[-1].activation and len(theirs) < len(ours) and theirs[-1].role in PRODUCTS
+            return ours[-1] if is_alone else None
         is_lacking = ours and theirs and ours[0].role in POINTWISE and theirs[0].role not in POINTWISE
         return ours[0] if is_lacking and len(ours[0].inputs) == 1 else None
 

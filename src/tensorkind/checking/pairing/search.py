@@ -47,7 +47,9 @@ def _pair_once(matching: Matching, cut: Sequence[Pair]) -> bool:
         written = {name for operator in group.spans[0].operators for name in operator.outputs} - {group.pair.names[0]}
         is_cut = not written.isdisjoint(cut_names)
         is_alike = not is_cut and likeness(group.pair, matching.seen).variation_db >= ALIKE_DB
-        if not is_alike or min(len(span.having(*LANDMARKS)) for span in group.spans) > 1:
+        # A maximum and an average of smooth values are alike, and would leave the blame to the next layer.
+        are_pools = all(span.working[0].kind.endswith("pool") for span in group.spans)
+        if not is_alike or are_pools or min(len(span.having(*LANDMARKS)) for span in group.spans) > 1:
             count = len(matching.pairs)
             by_structure.bridge(group)
             is_settled &= is_alike and count == len(matching.pairs)
