@@ -98,7 +98,35 @@ def patches():
     return nn.Sequential(conv(3, 24, 3, 4, norm=False), Swapped(), block(), dense(24, 6, nn.Sigmoid)), (1, 3, 16, 20)
 
 
-SETS = {"development": (mobile, encoder), "held-out": (fire, excited, patches)}
+def bottleneck():
+    block = Residual(conv(16, 6, 1), conv(6, 6, groups=2), conv(6, 16, 1, act=None))
+    stem = conv(3, 16, 5, act=nn.LeakyReLU), nn.AvgPool2d(2)
+    return nn.Sequential(*stem, block, nn.ReLU(), conv(16, 10, stride=2, act=nn.Tanh), *head(60)), (1, 3, 16, 24)
+
+
+def spotter():
+    def separable(narrow, wide):
+        return conv(narrow, narrow, groups=narrow, act=nn.ReLU6), conv(narrow, wide, 1, act=nn.Hardswish)
+
+    tail = nn.Flatten(), dense(240, 24, nn.ReLU), dense(24, 12)
+    return nn.Sequential(conv(1, 10, 5, 2), *separable(10, 16), nn.MaxPool2d(2), *separable(16, 20), *tail), (
+        1,
+        1,
+        16,
+        12,
+    )
+
+
+def hybrid():
+    stem = conv(3, 12, stride=2, act=nn.GELU), nn.MaxPool2d(2), conv(12, 36, act=None), Swapped()
+    feed = Residual(nn.LayerNorm(36), dense(36, 28, nn.Tanh), dense(28, 36))
+    return nn.Sequential(*stem, Residual(nn.LayerNorm(36), Attention(36, 3)), feed, dense(36, 5)), (1, 3, 12, 20)
+
+
+SETS = {
+    "development": (mobile, encoder, fire, excited, patches),
+    "held-out": (bottleneck, spotter, hybrid),
+}
 
 
 def built(make):

@@ -132,6 +132,19 @@ def test_a_folder_of_dumps_is_a_side(tmp_path, name, runs):
     assert [(fault.op, fault.reference) for fault in report.faults] == [("FULLY_CONNECTED", "net/dense_1;Relu")]
 
 
+def test_numbers_that_count_the_outputs_are_no_indices(tmp_path):
+    builder = TfliteBuilder()
+    x, y, z = (builder.tensor(name, "float32", [8]) for name in "xyz")
+    builder.operator("NEG", [x], [y])
+    builder.operator("ABS", [x], [z])
+    values = np.linspace(-1, 2, 8, dtype=np.float32)
+    (tmp_path / "dump").mkdir()
+    for place, output in enumerate((-values, abs(values))):
+        output.tofile(tmp_path / f"dump/{place}.bin")
+    report = tk.check(builder.save(tmp_path / "m.tflite", [x], [y, z]), tmp_path / "dump", inputs=values)
+    assert (report.verdict, len(report.outputs)) == ("identical", 2)
+
+
 def test_a_dump_of_another_model_is_refused(tmp_path):
     model = dense(tmp_path / "m.tflite")
     folder = dump(model, tmp_path / "dump", "{index}.bin", 1)

@@ -1,8 +1,10 @@
 """Which of a model's tensors each file of a board's dump holds, by its name: the tensor's own, or its index."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tensorkind.checking.inputs.supplied import load_flat, split_value
@@ -29,7 +31,8 @@ def dumped_tensors(files: Sequence[TensorFile], model: Graph) -> dict[Path, tupl
     indices = {path: int(m[1]) for path in nameless if path not in found and (m := _NUMBERED.fullmatch(path.stem))}
     specs = {path: model.specs.get(numbered[index]) for path, index in indices.items() if index < len(numbered)}
     # 0.bin and 1.bin may just as well count the outputs. A dump by index shows that it is one by holding an output.
-    if any(spec and spec.name in model.source.outputs for spec in specs.values()):
+    counts_outputs = sorted(indices.values()) == list(range(len(model.outputs)))
+    if not counts_outputs and any(spec and spec.name in model.source.outputs for spec in specs.values()):
         if unknown := [path for path in indices if not specs.get(path)]:
             raise FileError(f"{unknown[0]} is named by index, but {model.label} has no tensor {indices[unknown[0]]}.")
         found |= {path: _read(nameless[path], spec) for path, spec in specs.items() if spec}
@@ -46,18 +49,25 @@ def _plain(name: str) -> str:
 
 
 def _read(file: TensorFile, spec: TensorSpec) -> tuple[TensorSpec, Array]:
-    """The values of several runs lie along a new leading axis."""
     values, scales = (load_flat(file.path, spec), None) if file.untyped else split_value(file[""])
     if scales is None and values.dtype == spec.dtype.numpy:
         scales = spec.quantization
-    if spec.shape is not None and (file.untyped or values.ndim == 1):
-        shape = tuple(size if isinstance(size, int) else 1 for size in spec.shape)
-        runs, rest = divmod(values.size, TensorSpec(spec.dtype, shape).size or 1)
-        if rest or not runs:
-            expected = f"{spec.dtype}{format_shape(spec.shape)}"
-            raise FileError(f"{file.path} holds {values.size} values, but tensor {spec.name!r} is {expected}.")
-        if runs == 1 or spec.static_shape is not None:
-            values = values.reshape(shape if runs == 1 else (runs, *shape))
-        elif len(free := [axis for axis, size in enumerate(spec.shape) if not isinstance(size, int)]) == 1:
-            values = values.reshape([-1 if axis in free else size for axis, size in enumerate(shape)])
-    return TensorSpec(spec.dtype, spec.shape, spec.name, quantization=scales), values
+    shaped = _shaped(values, spec) if file.untyped or values.ndim == 1 else values
+    if shaped is None and file.untyped:
+        expected = f"{spec.dtype}{format_shape(spec.shape)}"
+        raise FileError(f"{file.path} holds {values.size} values, but tensor {spec.name!r} is {expected}.")
+    return replace(spec, quantization=scales), values if shaped is None else shaped
+
+
+def _shaped(flat: Array, spec: TensorSpec) -> Array | None:
+    """Several runs lie along the one free axis, or along a new leading one. None if the values do not fit."""
+    if spec.shape is None:
+        return flat
+    shape = tuple(size if isinstance(size, int) else 1 for size in spec.shape)
+    runs, rest = divmod(flat.size, math.prod(shape)) if math.prod(shape) else (0, flat.size)
+    free = [axis for axis, size in enumerate(spec.shape) if not isinstance(size, int)]
+    if rest or (math.prod(shape) and not runs):
+        return None
+    if runs <= 1 or not free:
+        return flat.reshape(shape if runs <= 1 else (runs, *shape))
+    return flat.reshape([-1 if axis in free else size for axis, size in enumerate(shape)]) if len(free) == 1 else flat

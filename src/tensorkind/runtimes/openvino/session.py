@@ -34,8 +34,7 @@ _core = cache(ov.Core)
 
 
 def describe() -> dict[str, str]:
-    devices = (f"{each} ({_element(_core().get_property(each, _HINT))})" for each in _core().available_devices)
-    providers = ", ".join(["reference", "f32", "f16", "bf16", *devices])
+    providers = ", ".join(["reference", "f32", "f16", "bf16", *_core().available_devices])
     return {"version": ov.__version__.partition("-")[0], "providers": providers}
 
 
@@ -93,7 +92,9 @@ class OpenVinoSession:
     def _describe(self, model: Any, asked: str | None) -> None:
         """From the kernels that it chose. A hint is not binding, and the default depends on the processor."""
         kernels = list(_kernels(model, self._compiled))
-        narrow = {element for _, element in kernels if element.is_float and element.bits < 32}
+        # A device that does not list its kernels has to be taken at its word.
+        used = {element for _, element in kernels} or {_element(self._compiled.get_property(_HINT))}
+        narrow = {element for element in used if element.is_float and element.bits < 32}
         self.computes_in = max(narrow, key=lambda element: element.float_format.eps, default=None)  # type: ignore[union-attr]
         self.pinned = {} if narrow else {_HINT: "f32"}
         counts = Counter(element for kind, element in kernels if kind not in _MOVES)
