@@ -4,9 +4,9 @@
     python benchmarks/frameworks.py faults MODELS [NETWORK...]   how often a planted fault is named by its module
     python benchmarks/frameworks.py speed MODELS [NETWORK...]    against torch's own verifier
 
-MODELS is the folder that builders/torch_exports.py and builders/keras_exports.py wrote. A mutant has every name and
-all metadata scrambled. It is a hit if the check exits 1, and its first fault names a module that the untouched export
-lists for the changed operator.
+MODELS is the folder that builders/torch_exports.py and builders/keras_exports.py wrote. A mutant keeps no metadata,
+and no names but those of its inputs. It is a hit if the check exits 1, and its first fault names a module that the
+untouched export lists for the changed operator.
 """
 
 import argparse
@@ -16,16 +16,18 @@ import re
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import onnx
-from mutants import KINDS, mutator
+from mutants import KINDS, TfliteMutator, mutator
 from mutations import EXIT_1, UNSCORED, is_chosen, real_values
 from timing import describe_machine, markdown_table
 
 import tensorkind as tk
+from tensorkind.models.tflite.parser import read_tflite_model
 
 sys.path.insert(0, str(Path(__file__).parent / "builders"))
 QUANTIZED = ("wrong zero point", "scales shuffled")  # no export here has scales
@@ -59,18 +61,37 @@ def counted_mutants(path, kind, example, sites):
     with tk.open(path, threads=1) as untouched:
         noise = np.random.default_rng(0)
         example = example or [noise.uniform(0, 3, spec.shape).astype(spec.dtype.numpy) for spec in untouched.inputs]
+        names = [spec.name for spec in untouched.graph.inputs]
+        fed = dict(zip(sorted(names) if path.suffix == ".tflite" else names, example, strict=True))
         for site in sites:
             mutant = source.mutant(kind, site)
             if mutant is None or mutant.original_tensor not in untouched.graph.activations:
                 continue
+            mutant = replace(mutant, content=with_input_names(mutant.content, source))
             try:
                 with tk.open(mutant.content, threads=1) as model:
-                    model.run(example)
-                    changed = real_values(model, mutant.tensor, [example])
+                    model.run(fed)
+                    changed = real_values(model, mutant.tensor, [[fed[spec.name] for spec in model.inputs]])
             except tk.Error:
                 continue  # the runtime itself refuses it
-            if not np.array_equal(real_values(untouched, mutant.original_tensor, [example]), changed):
+            if not np.array_equal(real_values(untouched, mutant.original_tensor, [[fed[n] for n in names]]), changed):
                 yield site, mutant
+
+
+def with_input_names(content, source):
+    """They say which argument each input is."""
+    if isinstance(source, TfliteMutator):
+        model, names = read_tflite_model(content), read_tflite_model(source.content).tree.subgraphs[0].tensors
+        for index in model.tree.subgraphs[0].inputs:
+            model.tree.subgraphs[0].tensors[index].name = names[index].name
+        return model.serialize(model.tree)
+    model = onnx.load_from_string(content)
+    names = {new.name: old.name for new, old in zip(model.graph.input, source.original.graph.input, strict=True)}
+    for each in (*model.graph.input, *model.graph.value_info):
+        each.name = names.get(each.name, each.name)
+    for node in model.graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+    return model.SerializeToString()
 
 
 def sites_for(path, kind, listed, seed):

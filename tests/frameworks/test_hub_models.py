@@ -104,6 +104,16 @@ def test_an_export_may_leave_out_a_field_but_not_a_part_of_one(llama):
     assert tk.check(llama, decoder_export(llama, kept=2), explore=False).verdict == "differ"
 
 
+def test_the_halves_of_an_encoder_decoder(tmp_path):
+    torch.manual_seed(0)
+    config = transformers.T5Config(vocab_size=50, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
+    (model := transformers.T5ForConditionalGeneration(config).eval()).save_pretrained(tmp_path)
+    assert tk.check(tmp_path, encoder_export(model.encoder, "last_hidden_state"), explore=False).ok
+    half = module_of(lambda self, ids, seen: self.t5(decoder_input_ids=ids, encoder_outputs=(seen,))[0], t5=model)
+    names = {"input_names": ["input_ids", "encoder_hidden_states"], "output_names": ["logits"]}
+    assert tk.check(tmp_path, onnx_of(half, IDS, torch.randn(2, 5, 16), **names), explore=False).ok
+
+
 def test_output_classes_in_a_file(bert, tmp_path):
     torch.export.save(torch.export.export(bert[0].bert, (IDS, MASK)), tmp_path / "bert.pt2")
     report = tk.check(tmp_path / "bert.pt2", encoder_export(bert[0].bert, "last_hidden_state"))

@@ -212,6 +212,7 @@ def test_a_function_on_arrays():
     exported = onnx_of(module_of(lambda self, x, y: x.tanh() - y), X, X + 1)
     assert tk.check(lambda x, y: np.tanh(x) - y, exported).ok
     assert tk.check(lambda x, y: np.tanh(y) - x, exported).verdict == "differ"
+    assert tk.check(lambda x, y: torch.tanh(x) - y, exported).ok
     assert tk.check(np.tanh, nn.Tanh(), inputs=X.numpy()).ok
 
 

@@ -172,6 +172,15 @@ def test_scripts(script, capsys):
             tk.check(f"{script}{name}", exported)
 
 
+def test_two_scripts_do_not_share_neighbours_of_one_name(tmp_path):
+    for checkout, factor in (("old", 2), ("new", 3)):
+        (tmp_path / checkout).mkdir()
+        (tmp_path / checkout / "my_parts.py").write_text(f"def scale(x):\n    return {factor} * x\n")
+        (tmp_path / checkout / "net.py").write_text("from my_parts import scale\n")
+    report = tk.check(f"{tmp_path}/old/net.py:scale", f"{tmp_path}/new/net.py:scale", inputs=np.arange(8.0))
+    assert report.verdict == "differ"
+
+
 def test_a_recording_of_a_module_stands_in_for_it(script, tmp_path):
     np.save(tmp_path / "x.npy", np.random.default_rng(0).standard_normal((4, 32), np.float32))
     record(f"{script}:net", tmp_path / "run.safetensors", Feeding([(None, tmp_path / "x.npy")]), layers=True)

@@ -9,7 +9,7 @@ from tensorkind.checking.pairing.layouts import layouts, reordered
 from tensorkind.checking.pairing.likeness import likeness
 from tensorkind.checking.pairing.matching import ALIKE_DB, Matching
 from tensorkind.checking.pairing.pairs import Names, Pair
-from tensorkind.checking.pairing.structure import INCIDENTAL, LANDMARKS, POINTWISE
+from tensorkind.checking.pairing.structure import INCIDENTAL, LANDMARKS, POINTWISE, share_layouts
 from tensorkind.models.graph import PRODUCTS, Operator, Role
 
 Chain = list[Operator]
@@ -25,6 +25,8 @@ class StructuralPairing:
     def __init__(self, matching: Matching) -> None:
         self._matching, self._structures = matching, matching.structures
         self._same_format = self._structures[0].graph.is_written_like(self._structures[1].graph)
+        # Within one format, changes of layout pair by their type.
+        self.can_isolate = not self._same_format and share_layouts(*(each.graph for each in self._structures))
 
     def follow(self, pairs: Iterable[Pair]) -> None:
         """Adds the pairs that follow from these, as far as the graphs match."""
@@ -38,6 +40,21 @@ class StructuralPairing:
         """Guesses a way past operators that differ in both form and values, and follows the graphs from there."""
         found = [pair for read in group.reads for pair in self._step(read, self._may_be_twins, incidental=False)]
         self.follow(found or self._before_landmarks(group))
+
+    def isolate(self, group: Group) -> None:
+        """Sets a layer apart from what comes before it in a group. In a shared layout, it reads the same tensor."""
+        ours, theirs = (structure.graph for structure in self._structures)
+        layers = [
+            [op for op in span.having(*PRODUCTS) if graph.weight_count(op)]
+            for graph, span in zip((ours, theirs), group.spans, strict=True)
+        ]
+        if len(layers[0]) == len(layers[1]) == 1 and self._are_twins(*(twins := (layers[0][0], layers[1][0]))):
+            first, second = (s.operands(op)[0] for s, op in zip(self._structures, twins, strict=True))
+            shapes = [
+                s.example[n].shape for s, n in zip(self._structures, (first, second), strict=True) if n in s.observed
+            ]
+            if len(shapes) == 2 and shapes[0] == shapes[1]:
+                self._matching.add(self._matching.between((first, second), None))
 
     def _are_twins(self, ours: Operator, theirs: Operator) -> bool:
         if ours.role in LANDMARKS:

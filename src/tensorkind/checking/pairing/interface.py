@@ -11,6 +11,7 @@ from tensorkind.checking.inputs.shapes import InputSpecs, fit
 from tensorkind.checking.pairing.layouts import Axes, channel_moves, interface_layouts, squeezed
 from tensorkind.checking.pairing.likeness import likeness
 from tensorkind.checking.pairing.pairs import End, Pair, are_comparable
+from tensorkind.checking.pairing.structure import share_layouts
 from tensorkind.checking.sides.protocol import Values
 from tensorkind.dtypes import TensorSpec, format_shape
 from tensorkind.errors import InputError, suggest
@@ -118,10 +119,6 @@ def _input_axes(reference: TensorSpec, candidate: TensorSpec) -> list[Axes]:
     return [axes for axes, count in agreement.items() if count == max(agreement.values())]
 
 
-def _share_layouts(reference: Graph, candidate: Graph) -> bool:
-    return reference.lays_out_like(candidate) or candidate.lays_out_like(reference)
-
-
 def input_pairings(
     reference: Graph, candidate: Graph, overrides: Overrides, supplied: set[str]
 ) -> Iterator[list[InputSpecs]]:
@@ -163,7 +160,7 @@ def input_pairings(
             return [overrides.axes[spec.name]]
         found = _input_axes(spec, other) or [None]
         # Within one format, a transposed input of the same shape is a fault, not another framework's layout.
-        return [None] if found[0] is None and _share_layouts(reference, candidate) else found
+        return [None] if found[0] is None and share_layouts(reference, candidate) else found
 
     def pairings() -> Iterator[list[InputSpecs]]:
         for chosen in islice(assignments(named, rest), _MOST_INPUT_PAIRINGS):
@@ -197,7 +194,7 @@ def pair_outputs(
             return None
         shapes = ours[name].shape, theirs[other].shape
         orders = (overrides.axes[name],) if name in overrides.axes else interface_layouts(*shapes)
-        if shapes[0] == shapes[1] and _share_layouts(reference, candidate):
+        if shapes[0] == shapes[1] and share_layouts(reference, candidate):
             orders = orders[:1]  # a transpose here is a fault, not another framework's layout
         if not orders or (orders[0] is not None and len(orders[0]) != len(shapes[0])):
             return Pair.between(*ends), -math.inf
@@ -212,7 +209,7 @@ def pair_outputs(
 
     named = _by_name((reference, candidate), list(ours), list(theirs), overrides.partners, is_meaningful)
     is_tuple = any(all(map(_POSITION.fullmatch, side)) for side in (ours, theirs))
-    if is_tuple and len(ours) == len(theirs) and _share_layouts(reference, candidate):
+    if is_tuple and len(ours) == len(theirs) and share_layouts(reference, candidate):
         # An exporter keeps a tuple's order, and only by that can a caller tell results of one shape apart.
         in_order = {a: b for a, b in zip(ours, theirs, strict=True) if ours[a].shape == theirs[b].shape}
         named |= {a: b for a, b in in_order.items() if a not in named and b not in named.values()}

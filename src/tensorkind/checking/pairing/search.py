@@ -43,16 +43,21 @@ def _pair_once(matching: Matching, cut: Sequence[Pair]) -> bool:
     by_structure.follow(list(matching.pairs))
     by_structure.follow(pair_by_value(matching))
     is_settled, cut_names = True, {pair.names[0] for pair in cut}
-    for group in filter(_has_parts, groups_of(structures, matching.pairs)):
+
+    def is_alike(group: Group) -> bool:
         written = {name for operator in group.spans[0].operators for name in operator.outputs} - {group.pair.names[0]}
-        is_cut = not written.isdisjoint(cut_names)
-        is_alike = not is_cut and likeness(group.pair, matching.seen).variation_db >= ALIKE_DB
+        return written.isdisjoint(cut_names) and likeness(group.pair, matching.seen).variation_db >= ALIKE_DB
+
+    for group in filter(_has_parts, groups_of(structures, matching.pairs)):
         # A maximum and an average of smooth values are alike, and would leave the blame to the next layer.
         are_pools = all(span.working[0].kind.endswith("pool") for span in group.spans)
-        if not is_alike or are_pools or min(len(span.having(*LANDMARKS)) for span in group.spans) > 1:
+        if not (agrees := is_alike(group)) or are_pools or min(len(s.having(*LANDMARKS)) for s in group.spans) > 1:
             count = len(matching.pairs)
             by_structure.bridge(group)
-            is_settled &= is_alike and count == len(matching.pairs)
+            is_settled &= agrees and count == len(matching.pairs)
+    for group in groups_of(structures, matching.pairs) if by_structure.can_isolate else ():
+        if len(group.spans[0].operators) > 1 and not is_alike(group):
+            by_structure.isolate(group)
     return is_settled and not matching.is_guessed
 
 

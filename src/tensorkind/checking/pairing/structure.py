@@ -28,6 +28,10 @@ _BLAME_ORDER = (
 )
 
 
+def share_layouts(first: Graph, second: Graph) -> bool:
+    return first.lays_out_like(second) or second.lays_out_like(first)
+
+
 @dataclass(frozen=True)
 class Span:
     """The operators that compute a tensor from paired ones, and the paired ones that they read."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 from tensorkind.checking.sides.binding import Bound
 from tensorkind.checking.sides.protocol import Cutter, Recorded, Sample, Values
 from tensorkind.dtypes import TensorSpec
+from tensorkind.errors import ModelError
 from tensorkind.models.graph import Graph
 from tensorkind.numerics.arrays import Array
 from tensorkind.runtimes.hosted.protocol import LOCK, as_model_error
@@ -21,6 +22,7 @@ class HostedSide:
         self.graph = self._described(bound.graph)
         self.cut: Cutter | None = None if self.why_closed else self._cut
         self.expose: Callable[[Sample], Values] | None = None
+        self._is_closed = False
         self.recorded: Recorded | None = None
 
     @property
@@ -29,7 +31,7 @@ class HostedSide:
 
     def outputs(self, samples: Sequence[Sample]) -> list[Values]:
         feeds = [sample.feeds[self.position] for sample in samples]
-        with LOCK:
+        with self._turn():
             if self._fed is None and feeds:  # only a trace shows which weights a call writes to
                 self.open_up(feeds[0])
             return self._model.run(self._interface, feeds)
@@ -37,7 +39,7 @@ class HostedSide:
     def in_a_row(self, samples: Sequence[Sample]) -> list[Values] | None:
         if not self.graph.has_state:
             return None
-        with LOCK:
+        with self._turn():
             return self._model.run(self._interface, [s.feeds[self.position] for s in samples], keep_state=True)
 
     def fix_draws(self) -> bool:
@@ -48,13 +50,26 @@ class HostedSide:
         return True
 
     def open_up(self, fed: Values) -> None:
-        with LOCK:
+        with self._turn():
             self.graph, self._fed = self._described(self._model.trace(self._interface, fed)), fed
 
     def load(self) -> None:
         pass
 
-    unload = close = load
+    unload = load
+
+    def close(self) -> None:
+        """Waits for a call on another thread, so that the user gets the model back as it was."""
+        self._is_closed = True
+        with LOCK:
+            pass
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with LOCK:
+            if self._is_closed:
+                raise ModelError(f"{self.graph.label}: the model is closed.")
+            yield
 
     def _described(self, graph: Graph) -> Graph:
         return replace(graph, public_names=self._interface.public_names, data_files=self._model.files)

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 from tensorkind.checking.request import SideLike, supplied_in
@@ -97,7 +98,9 @@ def open_sides(choices: Sequence[Chosen], signature: str | None, timeout: float,
         if isinstance(choice, Choice)
     }
     sides: dict[int, Side] = {position: LiveSide(position, model) for position, model in models.items()}
-    sides |= {place: HostedSide(place, choice) for place, choice in enumerate(choices) if isinstance(choice, Bound)}
+    for position, choice in enumerate(choices):
+        if isinstance(choice, Bound):
+            sides[position] = stack.enter_context(closing(HostedSide(position, choice)))
     graphs = [side.graph for side in sides.values()]
     if signature is not None and not any(graph.signatures for graph in graphs):
         raise InputError(f"{graphs[0].label} has no signatures, so {signature!r} cannot be chosen.")
@@ -107,4 +110,8 @@ def open_sides(choices: Sequence[Chosen], signature: str | None, timeout: float,
     if take_turns((sides[0], sides[1])):
         for model in models.values():
             model.choice = replace(model.choice, options=replace(model.choice.options, threads=CORES))
+    else:
+        for choice, model in product(choices, models.values()):
+            if isinstance(choice, Bound):
+                stack.enter_context(choice.model.limited_to(model.choice.options.threads))
     return sides[0], sides[1]

@@ -1,8 +1,9 @@
 """A Keras model as its layers, with nested models and layers made of layers opened up."""
 
 import inspect
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -27,6 +28,14 @@ def to_array(tensor: Any) -> NDArray[Any]:
 
 def to_tensor(array: NDArray[Any]) -> Any:
     return keras.ops.convert_to_tensor(array.copy(), array.dtype.name if array.dtype != object else "string")
+
+
+@contextmanager
+def without_effects(values: Sequence[tuple[Any, Any]] = ()) -> Iterator[Any]:
+    """A scope in which variables hold these values, and none changes: not even a recurrent layer's state."""
+    is_torch = keras.backend.backend() == "torch"
+    with keras.StatelessScope(values) as scope, sys.modules["torch"].no_grad() if is_torch else nullcontext():
+        yield scope
 
 
 @dataclass(eq=False, kw_only=True)
@@ -55,8 +64,7 @@ class KerasGraph(CallGraph):
 
     def compute(self, operators: Sequence[Operator], outputs: Sequence[str], fed: Arrays) -> dict[str, NDArray[Any]]:
         others = ((self.variables[str(name)], values) for name, values in self.replaced.items())
-        # Within this scope no variable changes, not even a recurrent layer's state.
-        with keras.StatelessScope([(own, np.reshape(values, own.shape)) for own, values in others]):
+        with without_effects([(own, np.reshape(values, own.shape)) for own, values in others]):
             given = {name: to_tensor(values) for name, values in fed.items()}
             results = run_calls([self.calls[operator.index] for operator in operators], given, outputs)
             return {name: to_array(tensor) for name, tensor in results.items()}

@@ -1,6 +1,7 @@
 """Any Python callable on NumPy arrays."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 class Function(Hosted):
     def __init__(self, function: Callable[..., Any], label: str) -> None:
         self._function, self.label, self.kernels = function, label, "python"
+        self._wrap: Callable[[Array], Any] = np.asarray
         self.signature = signature_of(function)
         self.why_closed = f"{label} is a plain function, so its inner tensors cannot be seen."
 
@@ -27,13 +29,27 @@ class Function(Hosted):
         return [self._call(interface, fed) for fed in samples]
 
     def _call(self, interface: Interface, fed: Values) -> Values:
-        with as_model_error(self.label):
-            args, kwargs = interface.arguments({name: values.copy() for name, values in fed.items()})
+        with as_model_error(self.label), np.errstate(all="ignore"):  # the search feeds NaN and huge values on purpose
+            args, kwargs = interface.arguments({name: self._wrap(values.copy()) for name, values in fed.items()})
             results = returned_by(self.label, self._function(*args, **kwargs), fed)
             return {leaf.name: own_array(leaf.value) for leaf in results}
 
     def trace(self, interface: Interface, fed: Values) -> Graph:
-        return bare_graph(self.label, interface.inputs, specs_of(self._call(interface, fed)))
+        try:
+            results = self._call(interface, fed)
+        except ModelError as refusal:
+            # It may be a wrapper around a module, or a compiled function.
+            if "torch" not in sys.modules or self._wrap is not np.asarray:
+                raise
+            from tensorkind.models.torch.tensors import to_tensor
+
+            try:
+                self._wrap = to_tensor
+                results = self._call(interface, fed)
+            except ModelError:
+                self._wrap = np.asarray
+                raise refusal from None
+        return bare_graph(self.label, interface.inputs, specs_of(results))
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:

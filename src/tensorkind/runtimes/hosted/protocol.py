@@ -5,7 +5,7 @@ import threading
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -66,6 +66,10 @@ class Hosted(ABC):
     def grouped(self, parameter: str, parts: Mapping[str, Any]) -> Any:
         """The argument that an export spreads over several inputs. `parts` has what follows its name in theirs."""
         return tuple(parts.values()) if all(key.isdigit() for key in parts) else dict(parts)
+
+    def limited_to(self, threads: int) -> AbstractContextManager[None]:
+        """While another model runs beside it."""
+        return nullcontext()
 
     def with_fixed_draws(self, graph: Graph) -> "Hosted | None":
         """The same model with the numbers of `models.draws` in place of random ones; None if that cannot be done."""

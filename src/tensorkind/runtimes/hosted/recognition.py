@@ -22,6 +22,7 @@ from tensorkind.runtimes.hosted.protocol import Hosted, as_model_error, require
 _SCRIPT = re.compile(r"(.+\.py)(?::([\w.]*))?")
 _HUB_REPOSITORY = re.compile(rf"{HUB_SCHEME}?([^/@]+/[^/@]+)(?:@([^/]+))?/?")
 _RUNTIME = re.compile(r"(.+)@(torch|keras)(?::(.*))?", re.IGNORECASE)
+_NEIGHBOURS: set[str] = set()  # the modules that the last script imported from its own folder
 
 
 def hosted_model(side: object) -> Hosted | None:
@@ -94,6 +95,9 @@ def _of_script(path: Path, name: str | None, label: str) -> Hosted:
     """NAME is a model, or makes one when it is called without arguments. A tuple adds example inputs to it."""
     if not name:
         raise InputError(f"{label}: name the model in it, as in {path.name}:NAME.")
+    # Another script, such as the same one in another checkout, may have had neighbours of the same names.
+    while _NEIGHBOURS:
+        sys.modules.pop(_NEIGHBOURS.pop(), None)
     with _importing_from(path.absolute().parent), as_model_error(str(path)):
         found = runpy.run_path(str(path), run_name=path.stem)
     first, *attributes = name.split(".")
@@ -123,9 +127,15 @@ def _is_factory(item: object) -> bool:
 @contextmanager
 def _importing_from(folder: Path) -> Iterator[None]:
     """As when Python runs a script, which may import its neighbours. What it prints stays out of a report."""
+    before = set(sys.modules)
     sys.path.insert(0, str(folder))
     try:
         with redirect_stdout(sys.stderr):
             yield
     finally:
         sys.path.remove(str(folder))
+        for name in sys.modules.keys() - before:
+            top = sys.modules.get(name.partition(".")[0])
+            places = [*getattr(top, "__path__", ()), getattr(top, "__file__", None) or ""]
+            if any(Path(place).parent == folder for place in places):
+                _NEIGHBOURS.add(name)

@@ -11,7 +11,7 @@ from tensorkind.dtypes import SCALARS, DType, TensorSpec, dtype
 from tensorkind.errors import ModelError
 from tensorkind.models.calls import unique
 from tensorkind.models.graph import Graph, Source
-from tensorkind.models.keras.graph import Expansion, graph_of, leaving_no_nodes, to_array, to_tensor
+from tensorkind.models.keras.graph import Expansion, graph_of, leaving_no_nodes, to_array, to_tensor, without_effects
 from tensorkind.runtimes.hosted.function import returned_by, signature_of, specs_of
 from tensorkind.runtimes.hosted.nesting import Leaf
 from tensorkind.runtimes.hosted.protocol import Hosted, Interface, Values, as_model_error
@@ -40,7 +40,7 @@ class KerasModel(Hosted):
         """Also whether a variable was assigned to. The scope keeps that from the model."""
         results, assigned = [], dict[int, Any]()
         for fed in samples:
-            with as_model_error(self.label), keras.StatelessScope() as scope:
+            with as_model_error(self.label), without_effects() as scope:
                 scope.state_mapping = assigned = assigned if keep_state else {}
                 args, kwargs = interface.arguments({name: to_tensor(values) for name, values in fed.items()})
                 leaves = self._named(self._model(*args, **kwargs), fed)
@@ -51,7 +51,7 @@ class KerasModel(Hosted):
         (results,), has_state = self._run(interface, [fed], keep_state=False)
         source = Source(self.label, "keras", b"", interface.inputs, tuple(results))
         inputs = {s.name: keras.KerasTensor(fed[s.name].shape, s.dtype.name) for s in interface.inputs}
-        with as_model_error(self.label), leaving_no_nodes([self._model]), keras.StatelessScope():
+        with as_model_error(self.label), leaving_no_nodes([self._model]), without_effects():
             expansion = Expansion(inputs)
             returned = expansion.whole(self._model, *interface.arguments(inputs))
             refs = {leaf.name: expansion.ref(leaf.value) for leaf in self._named(returned, fed)}

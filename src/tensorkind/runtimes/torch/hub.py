@@ -4,6 +4,7 @@ import inspect
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import transformers
 from tensorkind.dtypes import SCALARS, TensorSpec
 from tensorkind.errors import FileError, InputError
 from tensorkind.models.graph import Graph
+from tensorkind.runtimes.hosted.nesting import PASTS
 from tensorkind.runtimes.hosted.protocol import Hosted
 from tensorkind.runtimes.torch.module import TorchModule
 from tensorkind.runtimes.torch.state import seeded
@@ -42,7 +44,8 @@ class HubModel(TorchModule):
         """`missing` names the weights that the folder lacks."""
         super().__init__(module, label)
         self._whole = module
-        self.kernels, self.files = kernels, tuple(path for path in folder.iterdir() if path.suffix != ".onnx")
+        self.kernels = kernels
+        self.files = tuple(path for name in ("config.json", *_WEIGHTS) for path in folder.glob(name))
         self.usual_inputs = _usual_inputs(module)
         if missing:
             listed = ", ".join(missing[:_SHOWN_WEIGHTS]) + ", ..." * (len(missing) > _SHOWN_WEIGHTS)
@@ -74,18 +77,36 @@ class HubModel(TorchModule):
         )
 
     def suited_to(self, other: Graph) -> Hosted:
-        """An export may be of the encoder alone, or of the model without its head."""
+        """An export may be of the encoder or the decoder alone, or of the model without its head."""
         inputs, outputs = (
             {other.public_names.get(s.name, s.name) for s in side} for side in (other.inputs, other.outputs)
         )
         part = self._whole
-        if part.config.is_encoder_decoder and not any("decoder" in name or "encoder" in name for name in inputs):
-            part = part.get_encoder()
+        if part.config.is_encoder_decoder and "decoder_input_ids" not in inputs:
+            is_decoder = "encoder_hidden_states" in inputs
+            part = partial(_decode, part) if is_decoder else part.get_encoder()
         elif "last_hidden_state" in outputs and "logits" not in outputs:
             part = part.base_model
         if part is not self._whole:
-            self._target, self.signature = part, inspect.signature(part.forward)
+            self._target, self.signature = part, inspect.signature(getattr(part, "forward", part))
         return self
+
+
+def _decode(
+    model: Any,
+    input_ids: Any,
+    encoder_hidden_states: Any,
+    encoder_attention_mask: Any = None,
+    past_key_values: Any = None,
+) -> Any:
+    """An encoder-decoder model's second half, by the names that its exports use."""
+    past = next(name for name in PASTS if name in inspect.signature(model.forward).parameters)
+    return model(
+        decoder_input_ids=input_ids,
+        encoder_outputs=(encoder_hidden_states,),
+        attention_mask=encoder_attention_mask,
+        **{past: past_key_values},
+    )
 
 
 def _described(folder: Path, label: str) -> tuple[Any, Any]:
@@ -128,7 +149,7 @@ def _usual_inputs(module: Any) -> tuple[TensorSpec, ...]:
     config, main = module.config, module.main_input_name
     size = getattr(config, "image_size", 224)
     ids, floats = SCALARS["int64"], SCALARS["float32"]
-    tokens = ("input_ids", "attention_mask")
+    tokens = ["input_ids", "attention_mask"] + ["token_type_ids"] * (getattr(config, "type_vocab_size", 0) > 1)
     frames = 2 * getattr(config, "max_source_positions", 1500)  # a first convolution halves them
     shapes: dict[str, tuple[Any, ...]] = {
         "pixel_values": (getattr(config, "num_channels", 3), *(size if isinstance(size, list | tuple) else [size] * 2)),

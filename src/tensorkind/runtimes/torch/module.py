@@ -54,6 +54,16 @@ class TorchModule(Hosted):
         is_hub_model = parameter in PASTS and type(config).__module__.startswith("transformers")
         return cache_of(parts, config) if is_hub_model else super().grouped(parameter, parts)
 
+    @contextmanager
+    def limited_to(self, threads: int) -> Iterator[None]:
+        """torch's threads spin while they wait for each other, which is slow on cores that they have to share."""
+        usual = torch.get_num_threads()
+        torch.set_num_threads(min(threads, usual))
+        try:
+            yield
+        finally:
+            torch.set_num_threads(usual)
+
     def with_fixed_draws(self, graph: Graph) -> Hosted | None:
         if self.why_closed or any(op.type not in DISTRIBUTIONS for op in graph.operators if op.role is Role.RANDOM):
             return None
