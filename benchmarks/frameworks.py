@@ -63,6 +63,7 @@ def counted_mutants(path, kind, example, sites):
         example = example or [noise.uniform(0, 3, spec.shape).astype(spec.dtype.numpy) for spec in untouched.inputs]
         names = [spec.name for spec in untouched.graph.inputs]
         fed = dict(zip(sorted(names) if path.suffix == ".tflite" else names, example, strict=True))
+        fed = {spec.name: fed[spec.name].astype(spec.dtype.numpy) for spec in untouched.graph.inputs}
         for site in sites:
             mutant = source.mutant(kind, site)
             if mutant is None or mutant.original_tensor not in untouched.graph.activations:

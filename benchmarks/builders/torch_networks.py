@@ -1,4 +1,9 @@
-"""The PyTorch networks that exports are checked against, each with example arguments. All have trained weights."""
+"""The PyTorch networks that exports are checked against, each with example arguments.
+
+The first five have trained weights. The small ones have random weights, so that many faults can be planted quickly.
+"""
+
+from functools import partial
 
 import torch
 from huggingface_hub import hf_hub_download
@@ -82,11 +87,32 @@ def whisper(layers=None):
     return network, {"input_features": torch.randn(1, 80, 3000)}
 
 
-NETWORKS = {build.__name__: build for build in (resnet18, vit, minilm, distilgpt2, whisper)}
+def _small(kind, inputs, layers=None, **sizes):
+    import transformers
+
+    kind = getattr(transformers, kind)
+    network = kind(kind.config_class(**sizes)).eval()
+    for weight in network.parameters():  # the usual tiny weights and zero biases would hide faults
+        weight.data += torch.randn_like(weight) * (0.2 if weight.ndim == 1 else weight[0].numel() ** -0.5)
+    return network, _tokens("input_ids", "attention_mask") if inputs == "text" else {inputs: torch.randn(1, 3, 32, 32)}
+
+
+_TEXT = {"inputs": "text", "vocab_size": 2000, "hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
+_IMAGE = {"inputs": "pixel_values", "depths": [1, 2]}
+NETWORKS = {build.__name__: build for build in (resnet18, vit, minilm, distilgpt2, whisper)} | {
+    "llama": partial(_small, "LlamaForCausalLM", intermediate_size=48, use_cache=False, **_TEXT),
+    "opt": partial(_small, "OPTForCausalLM", ffn_dim=48, word_embed_proj_dim=32, use_cache=False, **_TEXT),
+    "distilbert": partial(_small, "DistilBertModel", hidden_dim=48, **_TEXT),
+    "convnext": partial(_small, "ConvNextForImageClassification", num_stages=2, hidden_sizes=[16, 24], **_IMAGE),
+    "regnet": partial(_small, "RegNetForImageClassification", hidden_sizes=[16, 32], groups_width=8, **_IMAGE),
+    "swin": partial(
+        _small, "SwinForImageClassification", image_size=32, embed_dim=16, num_heads=[2, 2], window_size=4, **_IMAGE
+    ),
+}
 
 
 def network(name):
     """NAME, or NAME-N for its first N layers."""
     kind, _, layers = name.partition("-")
     torch.manual_seed(0)
-    return NETWORKS[kind](int(layers) if layers else None)
+    return NETWORKS[kind](layers=int(layers) if layers else None)

@@ -3,18 +3,14 @@
 from collections.abc import Iterator
 
 from tensorkind.checking.inspection.inspect import Inspection
+from tensorkind.checking.inspection.origins import origin_of
 from tensorkind.checking.judging.operators import explained_db
 from tensorkind.checking.judging.status import Status
-from tensorkind.checking.measuring.constants import compare_constants
 from tensorkind.checking.measuring.ranges import RangeUse
-from tensorkind.checking.pairing.groups import Group
 from tensorkind.checking.pairing.pairs import End, Pair
-from tensorkind.checking.pairing.structure import Span, Structures
 from tensorkind.checking.results import Layer, SideSummary, TensorRange
 from tensorkind.checking.sides.protocol import Seen, Side
 from tensorkind.checking.sketch import Sketch
-from tensorkind.models.constants import Use
-from tensorkind.models.graph import PRODUCTS, Graph, Operator
 from tensorkind.numerics.arrays import Array
 from tensorkind.numerics.compare import compare
 from tensorkind.numerics.measures import decibels
@@ -27,7 +23,7 @@ def layers_of(inspection: Inspection) -> Iterator[Layer]:
     for names, finding in inspection.findings.items():
         group, own, explanation = finding.group, finding.own, inspection.explanations[names]
         main = explanation.culprit or group.spans[group.shown].main
-        origin = _origin(group, explanation.culprit, inspection.structures, is_named=finding.status.is_named)
+        origin = origin_of(group, explanation.culprit, inspection.structures, is_named=finding.status.is_named)
         yield Layer(
             op=main.type,
             reference=names[0],
@@ -52,46 +48,6 @@ def layers_of(inspection: Inspection) -> Iterator[Layer]:
             causes=explanation.causes,
             example=explanation.example,
         )
-
-
-def _origin(group: Group, culprit: Operator | None, structures: Structures, *, is_named: bool) -> Operator | None:
-    """The operator whose module and line are shown: the reference's, which the user wrote, if it knows them."""
-    ours, theirs = group.spans
-    if any(operator.module or operator.source for operator in ours.operators):
-        return (is_named and _counterpart(culprit, group, structures)) or group.dropped or ours.main
-    return culprit or (theirs.main if theirs.operators else None)
-
-
-def _counterpart(culprit: Operator | None, group: Group, structures: Structures) -> Operator | None:
-    """Of several modules' operators, the one with the culprit's constants or kind, or one that the candidate lacks."""
-    ours, theirs = group.spans
-    if len({(operator.module, operator.source) for operator in ours.operators}) == 1:
-        return None
-    if culprit and culprit.role in PRODUCTS and len(products := ours.having(*PRODUCTS)) == 1:
-        return products[0]  # also for a bias that it took over from a normalisation
-    if culprit:
-        terms = (match.terms for match in compare_constants(group, structures))
-        readers = [first.reader for first, second in terms if first and second and second.reader == culprit]
-        alike = [operator for operator in ours.operators if operator.kind == culprit.kind]
-        return next(iter(readers or alike[: len(alike) == 1]), None)
-    present = {operator.kind for operator in theirs.operators}
-    present |= {"clamp" for op in theirs.operators if op.bounds} | {
-        op.activation.lower() for op in theirs.operators if op.activation
-    }
-    lacking = [
-        op
-        for op in ours.working
-        if ("clamp" if op.bounds else op.kind) not in present
-        and not (op.role in PRODUCTS and structures[0].graph.weight_count(op))
-        and not _is_folded(op, structures[0].graph)
-    ]
-    return Span(lacking, ()).main if lacking and theirs.operators else None
-
-
-def _is_folded(operator: Operator, graph: Graph) -> bool:
-    """Whether it is only gains and offsets, which a converter merges into a product."""
-    constants = graph.constants_of(operator)
-    return bool(constants) and all(constant.use in (Use.GAIN, Use.OFFSET) for constant in constants)
 
 
 def tensor_range(use: RangeUse, inspection: Inspection) -> TensorRange:
