@@ -105,9 +105,6 @@ NETWORKS = {build.__name__: build for build in (resnet18, vit, minilm, distilgpt
     "distilbert": partial(_small, "DistilBertModel", hidden_dim=48, **_TEXT),
     "convnext": partial(_small, "ConvNextForImageClassification", num_stages=2, hidden_sizes=[16, 24], **_IMAGE),
     "regnet": partial(_small, "RegNetForImageClassification", hidden_sizes=[16, 32], groups_width=8, **_IMAGE),
-    "swin": partial(
-        _small, "SwinForImageClassification", image_size=32, embed_dim=16, num_heads=[2, 2], window_size=4, **_IMAGE
-    ),
 }
 
 
