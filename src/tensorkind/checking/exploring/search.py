@@ -69,7 +69,7 @@ class Search:
         blanks = list(self._blanks(results))
         if probe.aim is Aim.SHAPE and blanks:
             return None
-        if probe.aim is not Aim.BATCH and any(values.size for values in blanks):
+        if probe.aim not in (Aim.BATCH, Aim.NAN) and any(values.size for values in blanks):
             probe = replace(probe, aim=Aim.NAN, words=f"{probe.words}, on which the reference gives NaN or infinity")
         self.taken.append(probe)
         if take_turns(sides):

@@ -72,6 +72,9 @@ def reach_of(graph: Graph, name: str) -> Reach:
         is_loop = bool(graph.bodies(operator))  # of which only a single number can be a count
         reach.sets_sizes |= any(n in is_direct and not (is_loop and _is_several(graph, n)) for n in sizes)
         reach.sets_sizes |= operator.kind in ("loop", "while") and not _is_counted(graph, operator)
+        # A lone number that an operator of no known role reads may be a window's length or the like.
+        is_unknown = is_loop or (operator.role is Role.OTHER and not operator.kind.startswith("reduce"))
+        reach.sets_sizes |= is_unknown and any(read) and not _is_several(graph, name)
         inside = list(with_bodies(graph, [operator]))
         has_product = any(each.role in PRODUCTS for _, each in inside)
         for owner, each in inside:
@@ -94,7 +97,7 @@ def _is_counted(graph: Graph, loop: Operator) -> bool:
 
 def _is_several(graph: Graph, name: str) -> bool:
     spec = graph.specs.get(name)
-    return spec is None or (spec.size != 1 and spec.dtype.is_float)
+    return spec is None or spec.size != 1
 
 
 def _add(reach: Reach, graph: Graph, operator: Operator, *, is_direct: bool) -> None:
