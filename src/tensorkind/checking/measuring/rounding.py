@@ -48,9 +48,11 @@ def rounding_of(
         bits += [precision_of(g, op) for g, op in inside if g is not structure.graph]
         bits += [8 for _, operator in inside if operator.quantizes_at_run_time]
         narrow = [Encoding(op.computes_in) for op in span.operators if op.computes_in and has_numbers]
-        bits += [encoding.precision for encoding in narrow]
-        # Indices cannot be nudged, so after a lookup this rounding cannot be measured.
-        relative += [ROUNDING * encoding.eps for encoding in narrow if all(r.coarser.is_exact for r in group.reads)]
+        # Indices cannot be nudged, and a nudge by whole steps would move a fault's error far more than this rounding.
+        if pair.coarser.step or all(read.coarser.is_exact for read in group.reads):
+            relative += [ROUNDING * encoding.eps for encoding in narrow]
+        else:
+            bits += [encoding.precision for encoding in narrow]
         # Only sums, and results that are computed with further, are rounded on the way.
         sums = any(op.role not in (*POINTWISE, Role.DISCRETE, Role.SELECT, Role.LOOKUP) for op in span.working)
         is_compound |= (

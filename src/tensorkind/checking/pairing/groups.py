@@ -40,7 +40,8 @@ class Group:
         is_bare = theirs and not any(op.activation or op.bounds or op.role is Role.CURVE for op in theirs)
         # A quantised range may stand for a clamp, and a curve may be spelt out in arithmetic.
         if is_bare and ours and (ours[-1].role is Role.CURVE or (ours[-1].bounds and not self.pair.coarser.step)):
-            is_alone = not ours[-1].activation and len(theirs) < len(ours) and theirs[-1].role in PRODUCTS
+            ends_before = theirs[-1].role in PRODUCTS or self.spans[0].kinds[:-1] == self.spans[1].kinds
+            is_alone = not ours[-1].activation and len(theirs) < len(ours) and ends_before
             return ours[-1] if is_alone else None
         is_lacking = ours and theirs and ours[0].role in POINTWISE and theirs[0].role not in POINTWISE
         return ours[0] if is_lacking and len(ours[0].inputs) == 1 else None
