@@ -1,6 +1,8 @@
-from .api import Report as Report
-from .api import assert_models_agree as assert_models_agree
-from .api import check as check
+from .api.check import Report as Report
+from .api.check import assert_models_agree as assert_models_agree
+from .api.check import check as check
+from .api.repair import RepairPlan as RepairPlan
+from .api.repair import repair as repair
 from .dtypes import DType as DType
 from .dtypes import Quantization as Quantization
 from .dtypes import TensorSpec as TensorSpec
@@ -33,8 +35,6 @@ from .numerics.threads import set_threads as set_threads
 from .numerics.vectors import as_lanes as as_lanes
 from .numerics.vectors import as_vectors as as_vectors
 from .numerics.vectors import format_value as format_value
-from .repair_api import RepairPlan as RepairPlan
-from .repair_api import repair as repair
 from .runtimes.custom_operators import CustomNode as CustomNode
 from .runtimes.custom_operators import custom_operator as custom_operator
 from .runtimes.model import Model as Model

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tensorkind.checking.examination import Outcome
 from tensorkind.checking.judging.status import Verdict
 from tensorkind.checking.outputs import lost_signature
 from tensorkind.checking.request import Request, Stages, unseen
-from tensorkind.checking.session import Outcome, ReferenceRefusedError, Session
+from tensorkind.checking.session import ReferenceRefusedError, Session
 from tensorkind.checking.sides.opening import Chosen, RecordingFile, bind_sides, resolve
 from tensorkind.checking.sides.protocol import Sides
 from tensorkind.errors import LESS_MEMORY, InputError, ModelError

@@ -5,10 +5,10 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+from tensorkind.checking.examination import Outcome
 from tensorkind.checking.pairing.groups import Group
 from tensorkind.checking.record import files_read, with_scales
 from tensorkind.checking.results import Layer
-from tensorkind.checking.session import Outcome
 from tensorkind.checking.settings import Feeding
 from tensorkind.checking.sides.manifest import Manifest
 from tensorkind.checking.sides.protocol import CANDIDATE, REFERENCE, Values

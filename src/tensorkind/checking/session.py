@@ -27,8 +27,6 @@ from tensorkind.jobs import CORES
 from tensorkind.models.graph import Role
 from tensorkind.numerics.compare import compare
 
-__all__ = ["Outcome", "ReferenceRefusedError", "Session"]
-
 _OUTPUTS_ONLY_SAMPLES = 16  # the outputs alone decide, and quantisation noise varies much from one sample to the next
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorkind.api import check
+from tensorkind.api.check import check
 from tensorkind.checking.record import record
 from tensorkind.checking.settings import Feeding
 from tensorkind.dtypes import TensorSpec, dtype, format_shape

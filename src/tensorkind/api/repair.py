@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tensorkind.api import Report
+from tensorkind.api.check import Report
 from tensorkind.checking.request import Request, SideLike, supplied_in
 from tensorkind.checking.settings import Data, Feeding, Range, Tolerance
 from tensorkind.errors import ModelError

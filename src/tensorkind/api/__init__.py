@@ -1,0 +1,1 @@
+"""The Python functions that check and repair models, with the reports that they return."""
