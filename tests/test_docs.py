@@ -26,8 +26,20 @@ def folder(tmp_path, examples):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_python_examples(page, folder):
-    (folder / "page.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
+    code = "\n".join(blocks(page, "python"))
+    if "import torch" in code:
+        pytest.importorskip("torch")
+    (folder / "page.py").write_text(code, encoding="utf-8")
     subprocess.run([sys.executable, "page.py"], cwd=folder, check=True)
+
+
+def test_the_readmes_first_lines(tmp_path):
+    pytest.importorskip("onnxscript")
+    pytest.importorskip("torch")
+    yours = "import torch\nmodel, x = torch.nn.Linear(4, 2).eval(), torch.ones(1, 4)\n"
+    command = [sys.executable, "-X", "utf8", "-c", yours + blocks(ROOT / "README.md", "py")[0]]
+    printed = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, encoding="utf-8").stdout
+    assert re.search("^(AGREE|IDENTICAL)", printed, re.MULTILINE)
 
 
 @pytest.mark.parametrize("name", ["checking.md", "reports.md", "types.md"])
