@@ -54,8 +54,13 @@ def exported(model, factor=1.0):
     return onnx_of(twin, torch.ones(1, 3, 8, 10))
 
 
+def own_loss(truth, scores):
+    return scores - truth
+
+
 def test_a_model_and_its_file_against_an_export(tmp_path):
     model = cnn()
+    model.compile(loss=own_loss)
     model.save(tmp_path / "cnn.keras")
     nodes = [len(layer._inbound_nodes) for layer in model._flatten_layers()]
     for side in (model, tmp_path / "cnn.keras"):

@@ -35,6 +35,25 @@ def test_the_module_may_be_the_candidate():
     assert fault.module == "head"
 
 
+def test_a_fault_before_a_layer_is_not_blamed_on_it():
+    def network(axes, activation):
+        def forward(self, x):
+            return self.last(self.turn(self.act(self.first(x))))
+
+        torch.manual_seed(0)
+        turn = module_of(lambda self, x: x.view(4, 4, 32).permute(axes).flatten(0, 1))
+        return module_of(forward, first=nn.Linear(32, 32), act=activation, turn=turn, last=nn.Linear(32, 8))
+
+    right = network((1, 0, 2), nn.GELU())
+    assert tk.check(right, onnx_of(network((0, 1, 2), nn.GELU()), X)).faults[0].module == "turn"
+    assert tk.check(right, onnx_of(network((1, 0, 2), nn.Identity()), X)).faults[0].module == "act"
+
+
+def test_a_bfloat16_reference_is_held_against_float64():
+    (fault,) = tk.check(mlp().bfloat16(), onnx_of(scaled(mlp(), "3.weight"), X)).faults
+    assert fault.reference_float64_db > 40 > fault.candidate_float64_db
+
+
 def test_a_branch_that_tracing_dropped_shows():
     module = module_of(lambda self, x: self.layer(x) if x.max() < 6 else -self.layer(x), layer=mlp())
     assert tk.check(module, onnx_of(module, X)).verdict == "differ"

@@ -1,7 +1,7 @@
 """A graph whose operators are Python calls on a framework's own tensors, and which runs in this process."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -79,8 +79,48 @@ def run_calls(
     return {name: (written if name in written else given)[name] for name in outputs}
 
 
-def unique(name: str, taken: Collection[str]) -> str:
-    return next(each for count in range(len(taken) + 1) if (each := f"{name}_{count}" if count else name) not in taken)
+class Names:
+    """Hands out names, with a number added to one that is taken."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._counts = dict.fromkeys(taken, 0)
+
+    def new(self, wanted: str) -> str:
+        name = wanted
+        while name in self._counts:
+            self._counts[wanted] += 1
+            name = f"{wanted}_{self._counts[wanted]}"
+        self._counts[name] = 0
+        return name
+
+
+class CallLog:
+    """Calls as they are written down, and the tensors between them."""
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.specs: dict[Ref, TensorSpec | None] = {}
+        self.names = Names()
+
+    def add(self, name: str, spec: TensorSpec | None) -> Ref:
+        self.specs[ref := Ref(self.names.new(name))] = spec
+        return ref
+
+    def name_results(self, results: Mapping[str, Ref], identity: Callable[..., Any]) -> None:
+        """One that is also an input, a weight or another result gets a copy."""
+        free = {ref for call in self.calls for ref in call.results}
+        for name in results:
+            self.names.new(name)
+        for ref in (each for each in self.specs if each.name in results):
+            ref.name = self.names.new(ref.name)
+        for name, ref in results.items():
+            if ref not in free:
+                self.calls.append(Call(identity, (ref,), {}, (ref := self.add("copy", self.specs[ref]),)))
+            free.discard(ref)
+            ref.name = name
+
+    def described(self) -> dict[str, TensorSpec]:
+        return {ref.name: replace(spec, name=ref.name) for ref, spec in self.specs.items() if spec}
 
 
 @dataclass(eq=False, kw_only=True)

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from tensorkind.checking.judging.operators import judge_constant
 from tensorkind.checking.measuring.constants import compare_constants
 from tensorkind.checking.pairing.groups import Group
-from tensorkind.checking.pairing.structure import Span, Structures
+from tensorkind.checking.pairing.structure import Span, Structures, share_layouts
 from tensorkind.checking.sketch import sampled
 from tensorkind.models.constants import Use
 from tensorkind.models.graph import PRODUCTS, Graph, Operator
@@ -23,7 +24,8 @@ def origin_of(group: Group, culprit: Operator | None, structures: Structures, *,
         return ours.main
     if culprit:
         return _counterpart(culprit, group, structures) or ours.main
-    return group.dropped or _odd_layer(group, structures) or _lacking(group, structures[0].graph) or ours.main
+    suspects = (find(group, structures) for find in (_odd_layer, _changed_layer, _lacking))
+    return group.dropped or next(filter(None, suspects), ours.main)
 
 
 def _counterpart(culprit: Operator, group: Group, structures: Structures) -> Operator | None:
@@ -63,16 +65,27 @@ def _odd_layer(group: Group, structures: Structures) -> Operator | None:
     return odd[0] if 0 < len(odd) < len(layers) else None
 
 
-def _lacking(group: Group, graph: Graph) -> Operator | None:
+def _changed_layer(group: Group, structures: Structures) -> Operator | None:
+    """Weights that differ convict nothing where the operators around them differ too, but they are the best lead."""
+    for match in compare_constants(group, structures):
+        (term, _), error = match.terms, match.error
+        if term and error and error.use is Use.WEIGHTS and not judge_constant(error).is_healthy:
+            return term.reader
+    return None
+
+
+def _lacking(group: Group, structures: Structures) -> Operator | None:
     """The main one of those that have no like in the candidate, and that a converter would not fold into a layer."""
-    ours, theirs = group.spans
+    (ours, theirs), graph = group.spans, structures[0].graph
+    turns = [op for op in ours.operators if op.kind == "transpose" and share_layouts(graph, structures[1].graph)]
     present = {kind for op in theirs.operators for kind in (_kind(op), (op.activation or "").lower())}
 
     def is_folded(operator: Operator) -> bool:
         constants = graph.constants_of(operator)
         return bool(constants) and all(constant.use in (Use.GAIN, Use.OFFSET) for constant in constants)
 
-    lacking = [op for op in ours.working if _kind(op) not in present and not (_is_layer(op, graph) or is_folded(op))]
+    absent = (operator for operator in (*ours.working, *turns) if _kind(operator) not in present)
+    lacking = [operator for operator in absent if not (_is_layer(operator, graph) or is_folded(operator))]
     return Span(lacking, ()).main if lacking else None
 
 

@@ -155,6 +155,7 @@ class StructuralPairing:
             ends = [[op for op in chain if op.role is not Role.LAYOUT] for chain in chains]
             if not all(ends) or self._onward(0, ends[0][-1]) != self._onward(1, ends[1][-1]):
                 return []
+            ends = self._without_moved_scale(ends, chains, read)
             backwards = list(zip(ends[0][::-1], ends[1][::-1], strict=False))
             shared = len(list(takewhile(lambda step: step[0].kind == step[1].kind, backwards)))
             steps = backwards[: shared + 1][::-1]
@@ -165,6 +166,22 @@ class StructuralPairing:
                 continue  # the same reshape does other things to another layout
             pairs += [read := pair] if pair else []
         return pairs
+
+    def _without_moved_scale(self, ends: list[Chain], chains: Sequence[Chain], read: Pair) -> list[Chain]:
+        """A factor on one side alone, past a change of layout, belongs to what follows unless it was folded in.
+
+        Exporters spread attention's scale over its queries and keys.
+        """
+        scales = [side for side in (0, 1) if len(ends[side]) > 1 and ends[side][-1].kind in ("mul", "div")]
+        if len(scales) != 1 or not any(operator.role is Role.LAYOUT for operator in chains[scales[0]]):
+            return ends
+        pair = self._pair((ends[0][-1].outputs[0], ends[1][-1].outputs[0]), read)
+        if pair and likeness(pair, self._matching.seen).variation_db >= ALIKE_DB:
+            return ends
+        shorter = [end[:-1] if side in scales else end for side, end in enumerate(ends)]
+        pair = self._pair((shorter[0][-1].outputs[0], shorter[1][-1].outputs[0]), read)
+        self._matching.is_guessed |= not pair or likeness(pair, self._matching.seen).variation_db < ALIKE_DB
+        return shorter
 
     def _onward(self, side: int, operator: Operator) -> Counter[Role]:
         return Counter(map(_family, self._readers_beyond(side, operator.outputs[0])))

@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorkind.dtypes import SCALARS, TensorSpec, dtype
-from tensorkind.models.calls import Arrays, Call, CallGraph, Ref, mapped, run_calls, unique
+from tensorkind.models.calls import Arrays, Call, CallGraph, CallLog, Names, Ref, mapped, run_calls
 from tensorkind.models.constants import Constant, Use, batch_normalization
 from tensorkind.models.graph import Operator, Source
 from tensorkind.models.keras.layers import operator_of
@@ -82,10 +82,8 @@ class Expansion:
     """Calls layers on symbolic tensors, and notes the operations that come of it."""
 
     def __init__(self, inputs: Mapping[str, Any]) -> None:
-        self.calls: list[Call] = []
-        self.specs: dict[Ref, TensorSpec] = {}
+        self.log = CallLog()
         self._refs: dict[int, tuple[Any, Ref]] = {}  # each holds its tensor, so that no other gets the same id
-        self._names: set[str] = set()
         for name, tensor in inputs.items():
             self._new(tensor, name)
 
@@ -116,6 +114,9 @@ class Expansion:
 
     def _add(self, operation: Any, node: Any, path: str, source: str | None) -> None:
         args, kwargs = node.arguments.args, node.arguments.kwargs
+        if type(operation).__name__ == "ConvertToTensor" and node.outputs[0].dtype == node.input_tensors[0].dtype:
+            self._refs[id(node.outputs[0])] = node.outputs[0], self.ref(node.input_tensors[0])
+            return
         name = "/".join(filter(None, (path, type(operation).__name__.lower())))
         if isinstance(operation, keras.Layer):
             name = path = ".".join(filter(None, (path, operation.name)))
@@ -125,7 +126,7 @@ class Expansion:
                 self._refs |= {id(tensor): (tensor, self.ref(same)) for tensor, same in outputs}
                 return
         results = [None if tensor is None else self._new(tensor, name) for tensor in node.outputs]
-        self.calls.append(
+        self.log.calls.append(
             Call(operation, mapped(args, self.ref), mapped(kwargs, self.ref), results, path or None, source)
         )
 
@@ -134,21 +135,19 @@ class Expansion:
         is_made_of_layers = layer._layers and not type(layer).__module__.startswith("keras.")
         if not (isinstance(layer, keras.Model) or is_made_of_layers):
             return None
-        done, known = len(self.calls), dict(self._refs)
+        done, known = len(self.log.calls), dict(self._refs)
         try:
             returned = layer.call(*args, **kwargs)
             self._follow(returned, path, source)
         except Exception:  # its code needs real values, or a back end's own functions
-            del self.calls[done:]
+            del self.log.calls[done:]
             self._refs = known
             return None
         return returned
 
     def _new(self, tensor: Any, name: str) -> Ref:
-        ref = Ref(unique(name, self._names))
-        self._names.add(ref.name)
+        ref = self.log.add(name, TensorSpec(dtype(tensor.dtype), tuple(tensor.shape)))
         self._refs[id(tensor)] = tensor, ref
-        self.specs[ref] = TensorSpec(dtype(tensor.dtype), tuple(tensor.shape))
         return ref
 
 
@@ -175,33 +174,20 @@ def leaving_no_nodes(outermost: Iterable[Any]) -> Iterator[None]:
             del nodes[count:]
 
 
-def graph_of(
-    expansion: Expansion, results: Mapping[str, Ref], source: Source, outputs: Sequence[TensorSpec]
-) -> KerasGraph:
-    calls, specs = list(expansion.calls), dict(expansion.specs)
-    free, taken = {ref for call in calls for ref in call.results}, {ref.name for ref in specs} | results.keys()
-    for ref in (each for each in specs if each.name in results):
-        taken.add(name := unique(ref.name, taken))
-        ref.name = name
-    for name, ref in results.items():
-        if ref not in free:  # it is an input, or another output too
-            calls.append(Call(keras.layers.Identity(name="copy"), (ref,), {}, (copy := Ref(name),)))
-            specs[copy], ref = specs[ref], copy
-        free.discard(ref)
-        ref.name = name
-    named: dict[int, str] = {}
+def graph_of(log: CallLog, results: Mapping[str, Ref], source: Source, outputs: Sequence[TensorSpec]) -> KerasGraph:
+    log.name_results(results, keras.layers.Identity(name="copy"))
+    named: dict[int, str] = {}  # a shared layer's variables have one name
     variables, operators = {}, []
-    for index, call in enumerate(calls):
-        own: dict[str, str] = {}
+    for index, call in enumerate(log.calls):
+        own, roles = {}, Names()
         for variable in getattr(call.target, "weights", ()):
             if id(variable) not in named:
-                taken.add(name := unique(f"{call.module}/{variable.name}", taken))
-                named[id(variable)], variables[name] = name, variable
-            own[unique(variable.name, own)] = named[id(variable)]
+                spec = TensorSpec(dtype(variable.dtype), tuple(variable.shape))
+                named[id(variable)] = log.add(f"{call.module}/{variable.name}", spec).name
+                variables[named[id(variable)]] = variable
+            own[roles.new(variable.name)] = named[id(variable)]
         operators.append(operator_of(index, call, own))
-    described = {ref.name: replace(spec, name=ref.name) for ref, spec in specs.items()}
-    described |= {name: TensorSpec(dtype(each.dtype), tuple(each.shape), name) for name, each in variables.items()}
-    described |= {spec.name: spec for spec in source.inputs}
+    specs = log.described() | {spec.name: spec for spec in source.inputs}
     return KerasGraph(
-        source, tuple(outputs), tuple(operators), described, variables.keys(), calls=calls, variables=variables
+        source, tuple(outputs), tuple(operators), specs, variables.keys(), calls=log.calls, variables=variables
     )

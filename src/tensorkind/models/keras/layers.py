@@ -24,7 +24,7 @@ _ROLES = role_table(
         Role.PAD: "ZeroPadding1D ZeroPadding2D ZeroPadding3D Pad",
         Role.SELECT: "Concatenate Cropping1D Cropping2D Cropping3D RepeatVector GetItem Split Stack Tile Where",
         Role.LAYOUT: "Reshape Flatten Permute Transpose ExpandDims Squeeze Identity linear",
-        Role.CONVERT: "Cast",
+        Role.CONVERT: "Cast ConvertToTensor",
         Role.SHAPE: "ZerosLike OnesLike",
     }
 )

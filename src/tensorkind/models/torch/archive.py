@@ -39,6 +39,7 @@ _LIBRARIES = {
     "torchao": "torchao",
     "torchvision": "torchvision",
 }
+_MOST_EXPANDED_BYTES = 1 << 28  # a stride of 0 makes a large tensor of a few bytes, and buffers get copied
 _WITH_EFFECTS = ("from_file", "_print")
 _ARITHMETIC = "add sub mul truediv floordiv mod pow neg pos eq ne lt le gt ge and_ or_ lshift rshift"
 _SYMBOLIC = "not int float ite max min sqrt"
@@ -66,6 +67,7 @@ def read_archive(path: Path, label: str) -> Program:
     except (
         zipfile.BadZipFile,
         OSError,
+        ArithmeticError,
         LookupError,
         TypeError,
         ValueError,
@@ -132,6 +134,10 @@ def _tensors(read: Callable[[str], bytes], kind: str, model: str) -> Iterator[tu
             memories[file] = torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
         sizes, strides = ([size["as_int"] for size in meta[key]] for key in ("sizes", "strides"))
         tensor = memories[file].view(_type(meta["dtype"])).as_strided(sizes, strides, meta["storage_offset"]["as_int"])
+        if tensor.nbytes > max(memories[file].nbytes, _MOST_EXPANDED_BYTES):
+            raise _RefusedError(
+                f"expands {name!r} from {memories[file].nbytes} bytes to {tensor.nbytes}, past the limit."
+            )
         yield name, torch.nn.Parameter(tensor, requires_grad=False) if entry["is_param"] else tensor
 
 

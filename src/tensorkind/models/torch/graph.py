@@ -109,13 +109,13 @@ class TorchGraph(CallGraph):
 def graph_of(tape: Tape, source: Source, outputs: Sequence[TensorSpec], **fields: Any) -> TorchGraph:
     """Calls that no output and no decision depends on are left out."""
     needed, calls = set(source.outputs), []
-    for call in reversed(tape.calls):
+    for call in reversed(tape.log.calls):
         if not (call.writes and needed.isdisjoint(call.writes)):
             needed.update(call.reads)
             calls.append(call)
     calls.reverse()
     needed.update(name for call in calls for name in call.writes)
-    specs = {ref.name: replace(spec, name=ref.name) for ref, spec in tape.specs.items() if spec and ref.name in needed}
+    specs = {name: spec for name, spec in tape.log.described().items() if name in needed}
     stored = {ref.name: tensor for ref, tensor in tape.stored.items() if ref.name in needed}
     for call in calls:
         if (found := quantization_in(call, stored)) and found[0] in specs:

@@ -12,8 +12,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tensorkind.dtypes import TensorSpec
-from tensorkind.models.calls import Call, Ref, flattened, mapped, unique
+from tensorkind.models.calls import Call, CallLog, Ref, flattened, mapped
 from tensorkind.models.torch.tensors import is_plain, spec_of
 
 aten = torch.ops.aten
@@ -116,14 +115,12 @@ class Tape(Mode):
     ) -> None:
         """`named` holds weights and buffers. `before_write` is told of changes to tensors that outlive the call."""
         super().__init__()
-        self.calls: list[Call] = []
+        self.log = CallLog()
         self.stored: dict[Ref, torch.Tensor] = {}
-        self.specs: dict[Ref, TensorSpec | None] = {}
         self.may_vary = False  # whether other values of the same shapes could lead to other operators or constants
         self._origin, self._before_write = origin, before_write
         self._memories: dict[Hashable, _Memory] = {}
         self._opaque: list[torch.Tensor] = []  # known by their identity, and so kept alive
-        self._names: set[str] = set()
         self._named = {(self._place(each), _view_of(each)): (name, each) for name, each in reversed([*named.items()])}
         for name, tensor in inputs.items():
             self._memory(tensor).is_foreign = False
@@ -149,18 +146,8 @@ class Tape(Mode):
         return returned
 
     def finish(self, results: Mapping[str, torch.Tensor]) -> None:
-        """Names the returned tensors. One that is also an input, a weight or another result gets a copy."""
-        refs = {name: self._read(tensor) for name, tensor in results.items()}
-        free = {ref for call in self.calls for ref in call.results}
-        self._names.update(results)
-        for ref in (each for each in self.specs if each.name in results):
-            ref.name = unique(ref.name, self._names)
-            self._names.add(ref.name)
-        for name, ref in refs.items():
-            if ref not in free:
-                self.calls.append(Call(aten.alias.default, (ref,), {}, (ref := self._new("copy", results[name]),)))
-            free.discard(ref)
-            ref.name = name
+        """Names the returned tensors."""
+        self.log.name_results({name: self._read(tensor) for name, tensor in results.items()}, aten.alias.default)
 
     def _record(self, call: Call, args: Sequence[Any], results: Sequence[Any], changed: int) -> None:
         """The first `changed` of its results were written in place."""
@@ -187,7 +174,7 @@ class Tape(Mode):
                 self._memory(result).writes.append((_view_of(result), ref))
             self._bind(result, ref)
         if any(refs) or name in DECISIONS:
-            self.calls.append(replace(call, results=refs))
+            self.log.calls.append(replace(call, results=refs))
 
     def _read(self, item: Any) -> Any:
         if not isinstance(item, torch.Tensor):
@@ -203,7 +190,7 @@ class Tape(Mode):
             views, values = zip((view, ref), *later, strict=True)
             module, source = self._origin()
             self._bind(item, ref := self._new("/".join(filter(None, (module, "assign"))), item))
-            self.calls.append(Call(_Assignment(view, views), values, {}, (ref,), module, source))
+            self.log.calls.append(Call(_Assignment(view, views), values, {}, (ref,), module, source))
         return ref
 
     def _place(self, tensor: torch.Tensor) -> Any:
@@ -224,10 +211,7 @@ class Tape(Mode):
         memory.known[_view_of(tensor)] = ref, len(memory.writes)
 
     def _new(self, name: str, tensor: torch.Tensor) -> Ref:
-        ref = Ref(unique(name, self._names))
-        self._names.add(ref.name)
-        self.specs[ref] = spec_of(tensor, "")
-        return ref
+        return self.log.add(name, spec_of(tensor))
 
 
 def _portable(call: Call, name: str, args: Sequence[Any], result: torch.Tensor) -> Call:

@@ -24,13 +24,13 @@ def torch_type(element: DType) -> torch.dtype:
     return found
 
 
-def spec_of(tensor: torch.Tensor, name: str) -> TensorSpec | None:
+def spec_of(tensor: torch.Tensor) -> TensorSpec | None:
     """None if NumPy cannot hold it."""
     try:
         element = dtype(tensor.dtype)
     except DTypeError:
         return None
-    return TensorSpec(element, tuple(tensor.shape), name) if is_plain(tensor) and not element.is_packed else None
+    return TensorSpec(element, tuple(tensor.shape)) if is_plain(tensor) and not element.is_packed else None
 
 
 def to_array(tensor: torch.Tensor) -> NDArray[Any]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import zipfile
 import zlib
@@ -15,6 +16,8 @@ from tensorkind.runtimes.hosted.protocol import Hosted, require
 
 # These hold bytecode or a pickle, or load other files.
 _WITH_CODE = ("Lambda", "__lambda__", "TorchModuleWrapper", "TFSMLayer", "JaxLayer", "FlaxLayer")
+_CLASSES = re.compile(r"keras\b")
+_FUNCTIONS = re.compile(r"builtins$|keras\.(src\.)?(activations|ops|losses|metrics)\b")  # "builtins" means by name
 _MOST_CONFIG_BYTES = 1 << 28
 _REMEDY = "If you trust the file, load it yourself and check the model, from Python or as script.py:NAME."
 
@@ -22,8 +25,8 @@ _REMEDY = "If you trust the file, load it yourself and check the model, from Pyt
 def load_keras(path: Path, label: str) -> Hosted:
     require(label, "keras", "keras")
     _refuse_code(path, label)
-    if "keras" not in sys.modules and "KERAS_BACKEND" not in os.environ:
-        # Keras would insist on TensorFlow.
+    if "keras" not in sys.modules and "KERAS_BACKEND" not in os.environ and not find_spec("tensorflow"):
+        # Keras would insist on that one.
         back_end = next(filter(find_spec, KERAS_BACK_ENDS), None)
         if back_end is None:
             raise ModelError(f"{label} needs a back end for Keras; run: pip install 'tensorkind[keras,torch]'")
@@ -47,20 +50,24 @@ def _refuse_code(path: Path, label: str) -> None:
         kind, module = entry.get("class_name"), entry.get("module")
         if kind in _WITH_CODE:
             raise FileError(f"{label} holds a {str(kind).strip('_')}, which is code and is never run. {_REMEDY}")
-        if kind and module and str(module).partition(".")[0] not in ("keras", "builtins") and not _is_known(entry):
-            raise FileError(f"{label} needs {kind} from {module}, which is not a part of Keras. {_REMEDY}")
+        allowed = _FUNCTIONS if kind == "function" else _CLASSES
+        if kind and module and not allowed.match(str(module)) and not _is_known(entry):
+            raise FileError(f"{label} needs {kind!s:.100} from {module!s:.100}, which is not loaded. {_REMEDY}")
         return entry
 
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.getinfo("config.json").file_size > _MOST_CONFIG_BYTES:
                 raise FileError(f"{label}: its configuration is past the limit of {_MOST_CONFIG_BYTES} bytes.")
-            json.loads(archive.read("config.json"), object_hook=checked)
-    except (zipfile.BadZipFile, OSError, KeyError, ValueError, RecursionError, zlib.error):
+            # Its loss and its metrics are not loaded, so they may be anyone's.
+            json.loads(
+                json.dumps(json.loads(archive.read("config.json")) | {"compile_config": None}), object_hook=checked
+            )
+    except (zipfile.BadZipFile, OSError, KeyError, TypeError, ValueError, RecursionError, zlib.error):
         raise FileError(f"{label}: not a Keras 3 model, or a damaged one.") from None
 
 
 def _is_known(entry: dict[str, Any]) -> bool:
     """Whether this process has registered the class itself."""
-    keras = sys.modules.get("keras")
-    return bool(keras and keras.saving.get_registered_object(str(entry.get("registered_name"))))
+    keras, key = sys.modules.get("keras"), "config" if entry["class_name"] == "function" else "registered_name"
+    return bool(keras and keras.saving.get_registered_object(str(entry.get(key))))

@@ -9,12 +9,12 @@ import keras
 
 from tensorkind.dtypes import SCALARS, DType, TensorSpec, dtype
 from tensorkind.errors import ModelError
-from tensorkind.models.calls import unique
+from tensorkind.models.calls import Names
 from tensorkind.models.graph import Graph, Source
 from tensorkind.models.keras.graph import Expansion, graph_of, leaving_no_nodes, to_array, to_tensor, without_effects
 from tensorkind.runtimes.hosted.function import returned_by, signature_of, specs_of
 from tensorkind.runtimes.hosted.nesting import Leaf
-from tensorkind.runtimes.hosted.protocol import Hosted, Interface, Values, as_model_error
+from tensorkind.runtimes.hosted.protocol import Arguments, Hosted, Interface, Values, as_model_error
 
 
 class KerasModel(Hosted):
@@ -26,8 +26,8 @@ class KerasModel(Hosted):
         own = [each for each in signature.parameters.values() if each.name != "training"]
         self.signature = signature.replace(parameters=own)
         functional = getattr(model, "_functional", None) or model
-        if nesting := keras.tree.flatten(getattr(functional, "_inputs_struct", [])):
-            self.declared = _interface(functional._inputs_struct, nesting)
+        if hasattr(functional, "_inputs_struct"):
+            self.declared = _interface(functional._inputs_struct)
         self._output_names = getattr(functional, "output_names", None)
 
     def element_type(self, offered: DType) -> DType:
@@ -55,7 +55,7 @@ class KerasModel(Hosted):
             expansion = Expansion(inputs)
             returned = expansion.whole(self._model, *interface.arguments(inputs))
             refs = {leaf.name: expansion.ref(leaf.value) for leaf in self._named(returned, fed)}
-        return replace(graph_of(expansion, refs, source, specs_of(results)), has_state=has_state)
+        return replace(graph_of(expansion.log, refs, source, specs_of(results)), has_state=has_state)
 
     def _named(self, returned: Any, inputs: Mapping[str, object]) -> list[Leaf]:
         """Converters name several outputs after their layers."""
@@ -64,14 +64,14 @@ class KerasModel(Hosted):
         return [replace(leaf, name=name) for leaf, name in zip(leaves, names, strict=True)] if is_positional else leaves
 
 
-def _interface(nesting: Any, tensors: Sequence[Any]) -> Interface:
-    keys = [
-        path[-1] if path and isinstance(path[-1], str) else None for path, _ in keras.tree.flatten_with_path(nesting)
-    ]
-    specs: dict[str, TensorSpec] = {}
-    for key, tensor in zip(keys, tensors, strict=True):
-        name = unique(key or tensor.name, specs)
-        specs[name] = TensorSpec(dtype(tensor.dtype), tuple(tensor.shape), name)
-    return Interface(
-        tuple(specs.values()), lambda values: ([keras.tree.pack_sequence_as(nesting, [values[n] for n in specs])], {})
-    )
+def _interface(nesting: Any) -> Interface:
+    """An input in a dict goes by its key, and any other by its own name."""
+    specs, names = [], Names()
+    for path, tensor in keras.tree.flatten_with_path(nesting):
+        name = names.new(path[-1] if path and isinstance(path[-1], str) else tensor.name)
+        specs.append(TensorSpec(dtype(tensor.dtype), tuple(tensor.shape), name))
+
+    def arguments(values: Mapping[str, Any]) -> Arguments:
+        return [keras.tree.pack_sequence_as(nesting, [values[spec.name] for spec in specs])], {}
+
+    return Interface(tuple(specs), arguments)
