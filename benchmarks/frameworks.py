@@ -142,10 +142,12 @@ def tflite_modules(name):
 
 
 def is_named(module, listed, path):
-    """litert-torch leaves out lists of modules, and TensorFlow adds scopes inside a layer."""
+    """litert-torch leaves out lists of modules, TorchScript outer ones that are not called, and TensorFlow adds."""
     steps = module.split(".") if module else []
     if path.name == "converted.tflite":
         return bool(module) and any(f"{'.'.join(each)}.".startswith(f"{module}.") for each in listed)
+    if path.name == "torchscript.onnx":
+        return any(steps[-len(each) :] == each for each in listed)
     lists = ("layer", "layers") if path.suffix == ".tflite" else ()
     return [step for step in steps if step not in lists] in listed
 
