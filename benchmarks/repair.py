@@ -24,7 +24,7 @@ from timing import describe_machine, markdown_table
 
 import tensorkind as tk
 
-GAIN_DB = 4  # what NNCF is asked to win back
+GAINS_DB = (3, 6, 9)  # what NNCF is asked to win back
 CEILING_DB = 60  # it needs a finite score for the float model
 
 
@@ -113,21 +113,23 @@ def beside_nncf(folder, scratch):
     quantizing = time.perf_counter() - start
     yield describe("NNCF's int8", candidate, folder)
 
-    drop = CEILING_DB - score(onnx.load(candidate), range(len(feeds)))[0] - GAIN_DB
-    start = time.perf_counter()
-    controlled = nncf.quantize_with_accuracy_control(
-        model, calibration, nncf.Dataset(list(range(len(feeds))), feeds.__getitem__), score, max_drop=drop
-    )
-    seconds = time.perf_counter() - start
-    onnx.save(controlled, scratch / "nncf.onnx")
-    yield describe("NNCF's accuracy control", scratch / "nncf.onnx", folder, seconds)
+    at_first = score(onnx.load(candidate), range(len(feeds)))[0]
+    for gain in GAINS_DB:
+        drop = CEILING_DB - at_first - gain
+        start = time.perf_counter()
+        controlled = nncf.quantize_with_accuracy_control(
+            model, calibration, nncf.Dataset(list(range(len(feeds))), feeds.__getitem__), score, max_drop=drop
+        )
+        seconds = time.perf_counter() - start
+        onnx.save(controlled, scratch / "nncf.onnx")
+        yield describe(f"NNCF's accuracy control, for {gain} dB more", scratch / "nncf.onnx", folder, seconds)
 
-    reached = score(controlled, range(len(feeds)))[0]
-    start = time.perf_counter()
-    plan = tk.repair(reference, candidate, inputs=folder / "inputs.npz", min_snr=reached)
-    seconds = time.perf_counter() - start + quantizing
-    plan.save(scratch / "mixed.onnx")
-    yield describe("NNCF's int8, then `repair` to the same", scratch / "mixed.onnx", folder, seconds)
+        reached = score(controlled, range(len(feeds)))[0]
+        start = time.perf_counter()
+        plan = tk.repair(reference, candidate, inputs=folder / "inputs.npz", min_snr=reached)
+        seconds = time.perf_counter() - start + quantizing
+        plan.save(scratch / "mixed.onnx")
+        yield describe("NNCF's int8, then `repair` to the same", scratch / "mixed.onnx", folder, seconds)
 
 
 if __name__ == "__main__":

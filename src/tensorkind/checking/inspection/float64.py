@@ -17,7 +17,8 @@ _MOST_VALUES = 1 << 21
 def distances_db(finding: Finding, example: Example, reference: Graph) -> tuple[float, float] | None:
     """The reference's SNR and the candidate's. None unless the operator is a float one that can be computed so."""
     pair, stored = finding.group.pair, example.reference_values
-    is_float = pair.coarser.eps and not pair.coarser.quantization and finding.group.spans[0].operators
+    is_quantized = any(each.coarser.quantization for each in (pair, *finding.group.reads))
+    is_float = pair.coarser.eps and not is_quantized and finding.group.spans[0].operators
     if not is_float or max(values.size for values in stored.values()) > _MOST_VALUES:
         return None
     truth = reference.in_float64(pair.reference.name, {n: v for n, v in stored.items() if n != pair.reference.name})

@@ -23,6 +23,8 @@ def number(value: float) -> str:
 
 
 def share(value: float) -> str:
+    if 0 < value < 0.001:
+        return "<0.1%"
     return f"{value:.1%}".replace(".0%", "%") if value < 0.999 or value == 1 else f"{math.floor(value * 1e4) / 100}%"
 
 
