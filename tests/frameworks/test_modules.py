@@ -49,6 +49,18 @@ def test_a_fault_before_a_layer_is_not_blamed_on_it():
     assert tk.check(right, onnx_of(network((1, 0, 2), nn.Identity()), X)).faults[0].module == "act"
 
 
+def test_a_fault_is_not_merged_with_false_pairs_after_it():
+    """A converter may move a normalisation's gains into the next layer, which makes the pair between them false."""
+    right, folded = mlp(), scaled(mlp(), "0.bias", 0)
+    for module in (right, folded):
+        module[2].weight.data = torch.linspace(0.2, 5, 64)
+    folded[3].weight.data *= folded[2].weight.data
+    folded[2].weight.data.fill_(1)
+    assert [(fault.module, fault.operators) for fault in tk.check(right, folded, inputs=(X,)).faults] == [
+        ("0", ("linear",))
+    ]
+
+
 def test_a_bfloat16_reference_is_held_against_float64():
     (fault,) = tk.check(mlp().bfloat16(), onnx_of(scaled(mlp(), "3.weight"), X)).faults
     assert fault.reference_float64_db > 40 > fault.candidate_float64_db

@@ -1,10 +1,11 @@
 """Which line of a stack is the model's own."""
 
+import os
 import re
 from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 
-_PACKAGE = str(Path(__file__).parents[1])
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _FRAMEWORKS = "torch|torchao|litert_torch|ai_edge_torch|keras|tensorflow|jax|numpy"
 # Installed frameworks, the standard library and generated code. The path may be from another machine.
 _PLUMBING = re.compile(rf"-packages/({_FRAMEWORKS})/|/(Lib|lib/python[\d.]+)/\w+\.py$|^<(frozen|eval_with_key)")

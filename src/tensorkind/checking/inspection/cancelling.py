@@ -16,6 +16,22 @@ Findings = dict[Names, Finding]
 def without_false_pairs(
     findings: Findings, pairs: Sequence[Pair], given: Sequence[Pair], structures: Structures, examiner: Examiner
 ) -> tuple[Findings, list[Pair]]:
+    """If a fault is left, the first one may have been real, and merged only because false pairs follow it."""
+    found = _cancelled(findings, pairs, given, structures, examiner)
+    first = next(iter(_faults(findings)), None)
+    if first is None or first in found[1] or not _faults(found[0]):
+        return found
+    finer = _cancelled(findings, pairs, [*given, first], structures, examiner)
+    return finer if 0 < len(_faults(finer[0])) <= len(_faults(found[0])) else found
+
+
+def _faults(findings: Findings) -> list[Pair]:
+    return [finding.group.pair for finding in findings.values() if finding.status is Status.FAULT]
+
+
+def _cancelled(
+    findings: Findings, pairs: Sequence[Pair], given: Sequence[Pair], structures: Structures, examiner: Examiner
+) -> tuple[Findings, list[Pair]]:
     def examined(dropped: set[Names], known: Mapping[object, Finding]) -> Findings:
         left = [pair for pair in pairs if pair.names not in dropped]
         groups = groups_of(structures, left)
