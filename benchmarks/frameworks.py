@@ -65,7 +65,10 @@ def counted_mutants(path, kind, example, sites):
         fed = dict(zip(sorted(names) if path.suffix == ".tflite" else names, example, strict=True))
         fed = {spec.name: fed[spec.name].astype(spec.dtype.numpy) for spec in untouched.graph.inputs}
         for site in sites:
-            mutant = source.mutant(kind, site)
+            try:
+                mutant = source.mutant(kind, site)
+            except IndexError:  # the padding of a convolution in one dimension
+                continue
             if mutant is None or mutant.original_tensor not in untouched.graph.activations:
                 continue
             mutant = replace(mutant, content=with_input_names(mutant.content, source))
