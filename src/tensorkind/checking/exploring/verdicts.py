@@ -63,8 +63,8 @@ class Referee:
                 )
             return _discovery(probe, verdict, text), usual, ()
         is_broken = any(gap.shape_conflict or gap.nonfinite for _, gap in parting.gaps)
-        if aim is Aim.EMPTY and not is_broken:
-            is_told = self._precision >= FULL_PRECISION  # a narrow type holds a mask as it can
+        if aim is Aim.EMPTY and not any(gap.shape_conflict for _, gap in parting.gaps):
+            is_told = is_broken or self._precision >= FULL_PRECISION  # a narrow type holds a mask as it can
             return _discovery(probe, Verdict.CLOSE, _in_words(parting.gaps)) if is_told else None, usual, ()
         outcome = self._examined(probe, usual.inspection)
         result = outcome.result

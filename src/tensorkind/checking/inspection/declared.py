@@ -29,7 +29,11 @@ def _with_remark(finding: Finding, is_odd: bool, structures: Structures) -> Find
     pair = finding.group.pair
     if clamps := _different_clamps(finding.group, structures):
         return replace(finding, status=Status.FAULT, remark=("clipping", clamps))
-    if swap := _curve_for_clamp(finding.group, is_shown=finding.status.is_named):
+    # Alone and between floats a ReLU is exact, however much rounding its runtime is allowed.
+    is_alone = len(finding.group.spans[0].working) == 1 and not pair.coarser.step
+    if swap := _curve_for_clamp(
+        finding.group, is_shown=finding.status.is_named or (is_alone and finding.own.unequal > 0)
+    ):
         return replace(finding, status=Status.FAULT, remark=("operators", swap))
     if not is_odd:
         return finding
