@@ -123,9 +123,31 @@ def hybrid():
     return nn.Sequential(*stem, Residual(nn.LayerNorm(36), Attention(36, 3)), feed, dense(36, 5)), (1, 3, 12, 20)
 
 
+def preactivated():
+    def block(width):
+        first = nn.BatchNorm2d(width), nn.ReLU(), conv(width, width, norm=False, act=nn.ReLU6)
+        return Residual(*first, conv(width, width, act=None, norm=False))
+
+    layers = conv(2, 10, act=None), block(10), nn.MaxPool2d(2), block(10), conv(10, 6, 1, act=nn.Hardswish)
+    return nn.Sequential(*layers, *head(72)), (1, 2, 12, 16)
+
+
+def branched():
+    wide = nn.Sequential(conv(14, 4, 1), conv(4, 6, 5, act=nn.Sigmoid))
+    mixed = Joined([conv(14, 6, 1, act=nn.LeakyReLU), wide, conv(14, 14, groups=14, dilation=2)])
+    tail = nn.Flatten(), dense(96, 32, nn.Tanh), dense(32, 8)
+    return nn.Sequential(conv(3, 14, stride=2), mixed, nn.AvgPool2d(2), conv(26, 8, stride=2), *tail), (1, 3, 24, 32)
+
+
+def tagger():
+    gated = Residual(nn.LayerNorm(30), dense(30, 44, nn.Hardswish), Gated(dense(44, 44, nn.Sigmoid)), dense(44, 30))
+    layers = dense(13, 30, nn.ReLU), Residual(Attention(30, 5)), gated, nn.LayerNorm(30), dense(30, 9)
+    return nn.Sequential(*layers), (2, 10, 13)
+
+
 SETS = {
-    "development": (mobile, encoder, fire, excited, patches),
-    "held-out": (bottleneck, spotter, hybrid),
+    "development": (mobile, encoder, fire, excited, patches, bottleneck, spotter, hybrid),
+    "held-out": (preactivated, branched, tagger),
 }
 
 
