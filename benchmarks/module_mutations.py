@@ -5,7 +5,8 @@
 One module of a network is changed, and the network is exported by the runtime's own tools into FOLDER, where it is
 kept. It is then checked, with no flags, against the unchanged module. A mutant counts if the change moves that module's
 values. It is a hit if the check exits 1 and its first fault is named after that module, or after the layer that it is
-fused with. The int8 forms need torchao and NNCF.
+fused with. Where the unchanged network's export fails too, that is printed, and its faults are passed over.
+The int8 forms need torchao and NNCF.
 """
 
 import argparse
@@ -91,25 +92,28 @@ def exported(network, samples, form, stem):
 
 
 def checked(network, path):
-    """The verdict, and the first fault."""
+    """The verdict, and the faults."""
     try:
         report = tk.check(network, path)
     except tk.Error as error:
-        return f"error: {error}", None
-    return str(report.verdict), next(iter(report.faults), None)
+        return f"error: {error}", ()
+    return str(report.verdict), report.faults
 
 
 def trials_of(make, form, arguments):
     (network, samples), folder = built(make), arguments.folder / make.__name__
     honest = exported(network, samples, form, folder / "honest")
     if not arguments.build:
-        print(f"honest: {make.__name__} {form}: {checked(network, honest)[0]}", flush=True)
+        verdict, faults = checked(network, honest)
+        known = {fault.module for fault in faults if verdict in EXIT_1}
+        print(f"honest: {make.__name__} {form}: {verdict}", *(f"at {module}" for module in known), flush=True)
     for kind in KINDS:
         for site, names, mutant in mutants(network, samples[0], kind, arguments.sites):
             path = exported(mutant, samples, form, folder / f"{kind} {site}")
             if arguments.build:
                 continue
-            verdict, first = checked(network, path)
+            verdict, faults = checked(network, path)
+            first = next((fault for fault in faults if fault.module not in known - names), None)
             is_hit = verdict in EXIT_1 and first is not None and first.module in names
             if not is_hit:
                 print(f"missed: {path}: {verdict}, first {first and (first.op, first.module)}", flush=True)

@@ -90,6 +90,18 @@ def test_bfloat16_excuses_no_error_in_integers(tmp_path):
     assert (report.verdict, [fault.node for fault in report.faults]) == ("differ", ["sum"])
 
 
+@pytest.mark.skipif(not HAS_BFLOAT16, reason="needs a processor with bfloat16")
+def test_bfloat16_hides_no_leak_through_a_relu(tmp_path):
+    def model(name, activation):
+        x = ops.parameter([4, 16], np.float32)
+        weights = np.random.default_rng(0).standard_normal((16, 16), np.float32)
+        return save(tmp_path / name, [activation(ops.matmul(x, weights, False, False))], [x])
+
+    leaky = model("b.xml", lambda x: ops.prelu(x, np.float32([0.002])))
+    report = tk.check(model("a.xml", ops.relu), f"{leaky}@openvino:bf16", explore=False)
+    assert (report.verdict, [fault.op for fault in report.faults]) == ("differ", ["PRelu"])
+
+
 def test_clipping_inside_a_group_is_no_fault(tmp_path):
     def model(name, between):
         x = ops.parameter([4, 16], np.float32)
