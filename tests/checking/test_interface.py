@@ -90,8 +90,8 @@ def test_a_candidate_with_a_batch_baked_in_does_not_pass(tmp_path):
     sides = [
         free(tmp_path / f"{n}.onnx", make_node("Reshape", ["x", "to"], "y"), to=np.int64([n, 0, 4])) for n in (0, 1)
     ]
-    with pytest.raises(tk.Error, match=r"reference runs on the same inputs.*--dim"):
-        tk.check(*sides)
+    report = tk.check(*sides)
+    assert report.verdict == "differ" and report.faults[0].op == "Reshape"
     assert tk.check(sides[1]).inputs[0].shape[0] == 1
 
 
