@@ -144,15 +144,17 @@ def tflite_modules(name):
     return [scope.split("/")[1:-1] for scope in name.split(";") if "/" in scope]
 
 
-def is_named(module, listed, path):
+def is_named(module, listed, path, model):
     """litert-torch leaves out lists of modules, TorchScript outer ones that are not called, and TensorFlow adds."""
     steps = module.split(".") if module else []
     if path.name == "converted.tflite":
         return bool(module) and any(f"{'.'.join(each)}.".startswith(f"{module}.") for each in listed)
     if path.name == "torchscript.onnx":
         return any(steps[-len(each) :] == each for each in listed)
-    lists = ("layer", "layers") if path.suffix == ".tflite" else ()
-    return [step for step in steps if step not in lists] in listed
+    if path.suffix == ".tflite":
+        kinds = [type(model.get_submodule(".".join(steps[: end + 1]))).__name__ for end in range(len(steps))]
+        steps = [step for step, kind in zip(steps, kinds, strict=True) if kind != "ModuleList"]
+    return steps in listed
 
 
 def faults(folders, options):
@@ -176,7 +178,7 @@ def faults(folders, options):
                         )
                     except tk.Error as error:
                         fails, first, said = False, None, f"error: {error}"
-                    trials.append((fails, bool(fails and first and is_named(first.module, truth, path))))
+                    trials.append((fails, bool(fails and first and is_named(first.module, truth, path, model))))
                     if not trials[-1][1]:
                         print(f"missed: {kind}, {mutant.operator} at {site} of {path} in {truth}: {said}")
                         if options.save:
