@@ -210,6 +210,7 @@ def speed(folders, options):
             verify_onnx_program(program, compare_intermediates=True)
             ours, theirs = middle - start, time.perf_counter() - middle
         rows.append([folder.name, f"{ours:.1f} s", f"{theirs:.1f} s", f"{theirs / ours:.1f}"])
+        print(*rows[-1], file=sys.stderr)
     print(describe_machine(), markdown_table(["Network", "tensorkind", "verify_onnx_program", "Ratio"], rows), sep="\n")
 
 

@@ -136,6 +136,8 @@ if __name__ == "__main__":
     rows = []
     for name in sys.argv[2:] or ("minilm_2_layers", "resnet8", "resnet18"):
         with TemporaryDirectory() as scratch:
-            rows += (transformer if "minilm" in name else beside_nncf)(Path(sys.argv[1], name), Path(scratch))
+            for row in (transformer if "minilm" in name else beside_nncf)(Path(sys.argv[1], name), Path(scratch)):
+                rows.append(row)
+                print(*row, sep=" | ", file=sys.stderr)
     print(describe_machine(), end="\n\n")
     print(markdown_table(["Network", "Model", "SNR", "File", "Arithmetic in float", "Time"], rows))

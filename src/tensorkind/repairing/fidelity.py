@@ -83,6 +83,13 @@ class Target:
             return False
         return True if self.measure(samples, expected, actual, stretch * doubt**2).is_met else None
 
+    def error_energy(self, expected: Values, actual: Values) -> float:
+        """Of one sample; infinite if an output has lost its shape or its numbers."""
+        aligned = [w.pair.aligned(expected[w.pair.names[0]], actual[w.pair.names[1]]) for w in self.watched]
+        found = [compare(*each) for each in aligned if each]
+        is_broken = len(found) < len(aligned) or any(each.nan_mismatches or each.inf_mismatches for each in found)
+        return math.inf if is_broken else sum(each.error_energy for each in found)
+
     @property
     def is_counted(self) -> bool:
         return self.tolerance.min_top1 is not None or any(watched.labels is not None for watched in self.watched)

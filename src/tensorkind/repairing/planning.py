@@ -30,7 +30,8 @@ from tensorkind.repairing.writing import Recipe, check_output, recipe_of
 
 # An SNR settles to a fraction of a decibel in this many samples; a share of decisions needs more.
 _SAMPLES, _DECISIONS = 32, 256
-_HARM_SAMPLES = 8  # they only rank
+_FEW_SAMPLES = 8  # settle most tries
+_STRATUM = 3  # harm is measured on so many of the worst samples, where clipping shows, and as many of the others
 _BATCH_BYTES = 1 << 28
 _ROOM = 10 ** (0.5 / 20)  # the search aims half a decibel above the target, so that other samples meet it too
 _WASTED_RANGE = 16  # a range this many times the real one leaves half of 8 bits unused
@@ -75,7 +76,7 @@ class _Planner:
         watched = [each for each in session.watched if each.pair in outputs]
         self._target = Target.of(watched, request.tolerance, bits, is_invented=plan.dataset.is_invented)
         self._searched, self._held_out = self._batches(plan)
-        self._ranked_on = Batch(self._searched.samples[:: -(-len(self._searched.samples) // _HARM_SAMPLES)])
+        self._few = Batch(self._searched.samples[:: -(-len(self._searched.samples) // _FEW_SAMPLES)])
         self._expected = _expected(self._sides, [self._searched, self._held_out])
 
     def close(self) -> None:
@@ -118,15 +119,27 @@ class _Planner:
             watched = [replace(w, pair=widened(w.pair)) if w.pair.names in narrow else w for w in target.watched]
             self._target, self._mixture.widened = replace(target, watched=watched), narrow
 
+    def _strata(self) -> list[tuple[float, Batch]]:
+        """A few samples that stand for all the searched ones, each batch with the share that it stands for."""
+        samples, actual = self._searched.samples, self._mixture.outputs((), self._searched)
+        errors = [self._target.error_energy(self._expected[s.index], a) for s, a in zip(samples, actual, strict=True)]
+        worst, others = np.split(np.argsort(errors)[::-1], [_STRATUM])
+        middles = [part[len(part) // 2] for part in np.array_split(others, _STRATUM) if len(part)]
+        return [
+            (len(among) / len(samples), Batch([samples[place] for place in chosen]))
+            for among, chosen in ((worst, list(worst)), (others, middles))
+            if chosen
+        ]
+
     def planned(self, check: Result) -> tuple[Repair, Recipe | None]:
         units, structures = self._units, self._inspection.structures
         if not check.ok:
             self._widen_outputs()
-        wide = self._mixture.widened
+        wide, strata = self._mixture.widened, self._strata()
         harms = harms_of(
             units,
             structures,
-            lambda kept, changed: self._fidelity(kept, self._ranked_on, changed=changed).loss,
+            lambda kept, changed: sum(w * self._fidelity(kept, batch, changed=changed).loss for w, batch in strata),
             self._progress("Ranking by harm"),
         )
         required = frozenset(
@@ -179,7 +192,7 @@ class _Planner:
         def is_enough(kept: Kept, room: float = _ROOM) -> bool:
             done = next(tries)
             advance(done, done + len(kept) + 1)  # about one more try for each that is still in doubt
-            few = self._ranked_on
+            few = self._few
             expected = [self._expected[sample.index] for sample in few.samples]
             foretold = self._target.foretell(few.samples, expected, self._mixture.outputs(kept, few), room)
             return self._fidelity(kept, self._searched, room).is_met if foretold is None else foretold

@@ -315,6 +315,8 @@ def _operator(index: int, node: schema.NodeProto) -> Operator:
     casts_to = int_attribute(node, "to", 0) if node.op_type == "Cast" else 0
     if role is Role.DOT and int_attribute(node, "group", 1) > 1:
         role = Role.DEPTHWISE
+    if node.op_type == "Sum" and len(node.input) == 1:
+        role = Role.LAYOUT
     packs_weights = node.op_type in ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized")
     return Operator(
         index,
