@@ -248,3 +248,14 @@ def test_the_set_is_enough_and_none_of_it_is_needless(units, allowed):
 
     kept = cheapest(ranking(harms, costs, range(len(units))), frozenset(), costs, is_enough)
     assert is_enough(kept) and not any(map(is_enough, combinations(kept, len(kept) - 1) if kept else ()))
+
+
+def test_the_sum_in_a_mixed_model_does_not_turn_clipping_into_a_fault():
+    signature = "(float[1,8,16,16] x) => (float[1,8,16,16] y)"
+    weights, data = {"w": normal(8, 8, 1, 1), "v": normal(8, 8, 1, 1, seed=1)}, normal(8, 1, 8, 16, 16, scale=1)
+    data[..., 0, 0] *= 12
+    step = np.abs(np.einsum("oi,nbihw->nbohw", weights["w"][..., 0, 0], data)).max() / 250
+    reference = model("t = Conv(x, w); c = Conv(t, v); y = Add(c, t)", signature, **weights)
+    body = """t = Conv(x, w); s = Sum(t); q = QuantizeLinear(s, k, z); d = DequantizeLinear(q, k, z)
+        c = Conv(d, v); y = Add(c, t)"""
+    assert tk.check(reference, model(body, signature, k=np.float32(step), z=np.int8(0), **weights), inputs=data).ok
