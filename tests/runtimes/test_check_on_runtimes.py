@@ -108,7 +108,10 @@ def test_pooling_is_checked_against_onnx_and_a_wrong_kernel_is_named(tmp_path):
     twin = onnx_model(
         tmp_path / "m.onnx", nodes, {"x": ("float32", (1, 3, 6, 7, 8))}, {"y": ("float32", (1, 3, 3, 4, 4))}
     )
-    assert checked(tflite)["verdict"] == checked(twin, tflite)["verdict"] == "agree"
+    assert checked(tflite)["verdict"] == "agree"
+    # ONNX Runtime's pooling passes over a NaN.
+    assert {found.kind for found in tk.check(twin, tflite).discoveries} <= {"nan"}
+    assert tk.check(twin, tflite, explore=False).verdict == "agree"
     tk.custom_operator("MaxPool3D", lambda node, x: x[:, ::2, ::2, ::2])
     try:
         assert [op for op, _ in faults(checked(twin, tflite))] == ["MaxPool3D"]

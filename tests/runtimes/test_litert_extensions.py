@@ -46,7 +46,7 @@ def register():
 def test_a_delegate_runs_and_says_what_it_took(delegate, tmp_path):
     path = chain(tmp_path / "m.tflite", "ADD", "MUL", "TANH", "ADD")
     with tk.open(f"{path}@litert:delegate={delegate},takes=MUL,ADD,wrong=MUL") as model:
-        assert model.program.notes == (
+        assert model.program.loaded.notes == (
             "libtest_delegate.so took 3 of 4 operators: 2 ADD, 1 MUL. It left 1 TANH to the builtin kernels.",
         )
         x = np.vstack([X, X]) / 4
@@ -82,7 +82,7 @@ def branch(path, kind):
 
 def test_a_delegates_share_includes_branches(delegate, tmp_path):
     with tk.open(branch(tmp_path / "m.tflite", "ADD"), f"litert:delegate={delegate},wrong=ADD") as model:
-        assert "took 1 of 2 operators: 1 ADD" in model.program.notes[0]
+        assert "took 1 of 2 operators: 1 ADD" in model.program.loaded.notes[0]
         assert model.run(X)[0].tolist() == (2.5 * X).tolist()
 
 
@@ -100,7 +100,7 @@ def test_a_variant_may_hold_nothing_for_the_delegate(delegate, tmp_path):
 def test_the_share_is_that_of_the_chosen_signature(delegate, corpus):
     side = f"{corpus}/models/multi_signature.tflite@litert:delegate={delegate}"
     with tk.open(side, signature="mul") as model:
-        assert model.program.notes == ("libtest_delegate.so took 1 of 1 operators: 1 MUL.",)
+        assert model.program.loaded.notes == ("libtest_delegate.so took 1 of 1 operators: 1 MUL.",)
     with pytest.raises(ModelError, match=r"takes no operator of this model \(1 SUB\)"):
         tk.open(side, signature="sub")
 
@@ -135,7 +135,7 @@ def test_a_delegate_has_the_first_claim_on_a_custom_operator(delegate, tmp_path,
     for options in ("", ",largest=8"):
         with tk.open(path, f"litert:delegate={delegate}{options}") as model:
             assert model.run(X.repeat(2, 0))[0].tolist() == (6 * X * X).tolist() * 2
-            assert "took 2 of 3 operators" in model.program.notes[0]
+            assert "took 2 of 3 operators" in model.program.loaded.notes[0]
 
 
 @pytest.mark.parametrize("kernels", ["xnnpack", "builtin", "reference"])
@@ -272,7 +272,9 @@ def test_xnnpack_must_take_an_operator_only_if_it_is_asked_for(tmp_path, shape):
         tk.open(chain("SIGN"), "litert:xnnpack")
     assert tk.check(chain("SIGN")).ok
     with tk.open(chain("ABS", "SIGN"), "litert:xnnpack") as model:
-        assert model.program.notes == ("XNNPACK took 1 of 2 operators: 1 ABS. It left 1 SIGN to the builtin kernels.",)
+        assert model.program.loaded.notes == (
+            "XNNPACK took 1 of 2 operators: 1 ABS. It left 1 SIGN to the builtin kernels.",
+        )
         with model.variant(model.graph.rewrite(["t2"], {"t1": model.inputs[0]})) as sign_alone:
             assert (sign_alone.run({"t1": np.full((2, 3), -2, np.float32)})["t2"] == -1).all()
 
