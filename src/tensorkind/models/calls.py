@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tensorkind.dtypes import TensorSpec
 from tensorkind.models.graph import Graph, Operator, Source
+from tensorkind.models.opaque import BareGraph
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -159,18 +160,6 @@ class CallGraph(Graph):
         compute = partial(self.compute, operators, outputs)
         content = self.saved(operators, inputs, outputs) if standalone else b""
         return Source(self.label, self.source.format, content, tuple(inputs), tuple(outputs), binding=run)
-
-
-class BareGraph(Graph):
-    """Inputs and outputs alone."""
-
-    def constant(self, name: str) -> NDArray[Any]:
-        raise KeyError(name)
-
-    def _build(
-        self, operators: Sequence[Operator], inputs: Sequence[TensorSpec], outputs: Sequence[str], standalone: bool
-    ) -> Source:
-        raise NotImplementedError  # `can_rewrite` is false
 
 
 def bare_graph(label: str, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec] = ()) -> Graph:

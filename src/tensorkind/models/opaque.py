@@ -11,7 +11,9 @@ from tensorkind.errors import FileError
 from tensorkind.models.graph import Graph, Operator, Role, Source
 
 
-class _OpaqueGraph(Graph):
+class BareGraph(Graph):
+    """Holds no constants, and cannot be rewritten."""
+
     def constant(self, name: str) -> NDArray[Any]:
         raise KeyError(name)
 
@@ -29,7 +31,7 @@ def opaque_graph(
     if not outputs or "" in specs or len(specs) < len(inputs) + len(outputs):
         raise FileError(f"{label} needs an output, and a name of its own for each input and output.")
     reads, writes = (tuple(spec.name for spec in side) for side in (inputs, outputs))
-    return _OpaqueGraph(
+    return BareGraph(
         source=Source(label, format, content, tuple(inputs), writes),
         outputs=tuple(outputs),
         operators=(Operator(0, "opaque", "", Role.OTHER, reads, writes),),

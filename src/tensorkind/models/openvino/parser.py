@@ -4,8 +4,8 @@ import copy
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from graphlib import TopologicalSorter
 from typing import Any
 from xml.etree.ElementTree import Element, ParseError, SubElement, tostring
@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorkind.dtypes import DType, Kind, TensorSpec, dtype, format_shape
-from tensorkind.errors import DTypeError, Error, FileError
+from tensorkind.errors import DTypeError
+from tensorkind.models.damage import reporting_damage
 from tensorkind.models.flatbuffer import Data
 from tensorkind.numerics.pack import pack, unpack
 
@@ -63,14 +64,7 @@ class Network:
             return unpack(data[: spec.dtype.nbytes(math.prod(shape))], spec.dtype, shape)
 
 
-@contextmanager
-def decoding(label: str) -> Iterator[None]:
-    try:
-        yield
-    except Error:
-        raise
-    except (ParseError, LookupError, ValueError, ArithmeticError, RecursionError) as error:
-        raise FileError(f"{label}: the OpenVINO model is truncated or damaged ({error}).") from None
+decoding = partial(reporting_damage, "OpenVINO", (ParseError, LookupError, ValueError, ArithmeticError, RecursionError))
 
 
 def stored_bytes(attributes: Mapping[str, str], weights: Data) -> NDArray[np.uint8]:

@@ -4,10 +4,9 @@ import copy
 import math
 import struct
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, cast
@@ -18,8 +17,9 @@ from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import NDArray
 
 from tensorkind.dtypes import ECOSYSTEMS, SCALARS, Kind, Quantization, TensorSpec, format_shape
-from tensorkind.errors import Error, FileError
+from tensorkind.errors import FileError
 from tensorkind.files.locate import inside
+from tensorkind.models.damage import reporting_damage
 from tensorkind.models.flatbuffer import Data, contents_of
 from tensorkind.models.tflite.c_array import C_SUFFIXES, read_c_array
 from tensorkind.models.tflite.quantization import read_quantization
@@ -50,15 +50,11 @@ def operator_type(code: Any) -> str:
     return _BUILTIN_NAMES.get(number, f"BUILTIN_{number}")
 
 
-@contextmanager
-def decoding(label: str) -> Iterator[None]:
-    """Flatbuffers are read without a verifier, so damage shows as an offset or an index out of range."""
-    try:
-        yield
-    except Error:
-        raise
-    except (struct.error, IndexError, KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise FileError(f"{label}: the TFLite model is truncated or damaged ({error}).") from None
+decoding = partial(
+    reporting_damage,
+    "TFLite",
+    (struct.error, IndexError, KeyError, TypeError, ValueError, AttributeError, OverflowError),
+)
 
 
 class _OutsideBuffer(schema.BufferT):  # type: ignore[misc]
