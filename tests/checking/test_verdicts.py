@@ -285,6 +285,25 @@ def test_a_relu_that_only_the_candidate_has(before, zero):
     assert tk.check(reference, candidate).verdict == "differ"
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "zero", "verdict"),
+    [
+        ("Relu(t)", "LeakyRelu<alpha=0.001>(t)", 0, "differ"),
+        ("Relu(t)", "PRelu(t, faint)", 0, "differ"),
+        ("LeakyRelu<alpha=0.001>(t)", "LeakyRelu<alpha=0.002>(t)", 0, "differ"),
+        ("LeakyRelu<alpha=0.001>(t)", "Relu(t)", 0, "differ"),
+        ("LeakyRelu<alpha=0.001>(t)", "PRelu(t, faint)", 0, "agree"),
+        ("LeakyRelu<alpha=0.0>(t)", "Relu(t)", 0, "agree"),
+        ("Relu(t)", "LeakyRelu<alpha=0.001>(t)", -128, "agree"),
+    ],
+)
+def test_a_leak_below_a_step(ours, theirs, zero, verdict):
+    faint = np.float32([0.001])
+    reference = model(f"t = MatMul(x, w); y = {ours}", w=W, faint=faint)
+    body = f"t = MatMul(x, w); r = {theirs}; {rounded('r', 'y')}"
+    assert tk.check(reference, model(body, w=W, faint=faint, s=1 / 20, z=np.int8(zero))).verdict == verdict
+
+
 @pytest.mark.parametrize("spoil", [lambda t: np.full_like(t, np.nan), lambda t: t[:, :16]], ids=["nan", "shape"])
 def test_a_spoilt_inner_tensor_in_a_dump(tmp_path, spoil):
     inner = DATA[0] @ W

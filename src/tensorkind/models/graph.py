@@ -66,6 +66,7 @@ class Operator:
     parameters: tuple[str, ...] = ()  # the inputs that are scales and zero points
     activation: str | None = None  # one that is fused into it
     bounds: tuple[float, float] | None = None  # what it, or that activation, clamps its result to
+    leak: float | None = None  # its slope below zero, if it is a leaky ReLU that holds that as a setting
     casts_to: DType | None = None
     computes_in: DType | None = None  # where the runtime works in a narrower float than its tensors declare
     known_as: str = ""  # its kind, where its type's spelling does not give that

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from tensorkind.checking.inspection.findings import Finding
 from tensorkind.checking.judging.status import Status
+from tensorkind.checking.judging.thresholds import SLIGHT_PEAK_SHARE
 from tensorkind.checking.pairing.groups import Group
 from tensorkind.checking.pairing.pairs import End, Pair
 from tensorkind.checking.pairing.structure import Span, Structure, Structures
-from tensorkind.models.graph import PRODUCTS
+from tensorkind.models.graph import PRODUCTS, Operator
 
 _LET_NEGATIVES_THROUGH = ("leakyrelu", "prelu", "elu", "selu", "gelu", "hardswish", "mish", "tanh")
 _KEEP_UNBOUNDED = ("add", "sub", "batchnormalization")
@@ -29,11 +30,7 @@ def _with_remark(finding: Finding, is_odd: bool, structures: Structures) -> Find
     pair = finding.group.pair
     if clamps := _different_clamps(finding.group, structures):
         return replace(finding, status=Status.FAULT, remark=("clipping", clamps))
-    # Alone and between floats a ReLU is exact, however much rounding its runtime is allowed.
-    is_alone = len(finding.group.spans[0].working) == 1 and not pair.coarser.step
-    if swap := _curve_for_clamp(
-        finding.group, is_shown=finding.status.is_named or (is_alone and finding.own.unequal > 0)
-    ):
+    if swap := _curve_for_clamp(finding.group) or _different_leaks(finding.group, structures):
         return replace(finding, status=Status.FAULT, remark=("operators", swap))
     if not is_odd:
         return finding
@@ -42,19 +39,51 @@ def _with_remark(finding: Finding, is_odd: bool, structures: Structures) -> Find
     return replace(finding, status=Status.FAULT if is_cut_off else Status.CLOSE, remark=("quantization", text))
 
 
-def _curve_for_clamp(group: Group, *, is_shown: bool) -> str | None:
-    """Where all else is the same. The two agree wherever the curve saturates, so values may not tell them apart.
-
-    A leak through a ReLU may be below a step, and so has to be `is_shown` by the values, however faintly.
-    """
+def _curve_for_clamp(group: Group) -> str | None:
+    """Where all else is the same. The two agree wherever the curve saturates, so values may not tell them apart."""
     ours, theirs = (span.working for span in group.spans)
     others = [(a, b) for a, b in zip(ours, theirs, strict=False) if a.kind != b.kind]
     if len(ours) != len(theirs) or len(others) != 1:
         return None
     ((curve, clamp),) = others
     is_swap = curve.kind in ("sigmoid", "tanh") and clamp.bounds and not (clamp.activation or clamp.role in PRODUCTS)
-    is_swap = is_swap or (is_shown and {curve.kind, clamp.kind} == {"relu", "leakyrelu"})
     return f"the candidate applies {clamp.type} where the reference applies {curve.type}" if is_swap else None
+
+
+def _different_leaks(group: Group, structures: Structures) -> str | None:
+    """Between two rectifiers. What leaks through one may stay below a step, where no values show it."""
+    found = [[op for op in span.working if op.bounds or op.activation or _bends(op)] for span in group.spans]
+    if any(not each or each != span.working[-1:] for each, span in zip(found, group.spans, strict=True)):
+        return None
+    rectifiers = [each for (each,) in found]
+    ours, theirs = leaks = list(map(_leak, rectifiers, structures))
+    if ours is None or theirs is None or math.isclose(ours, theirs, rel_tol=SLIGHT_PEAK_SHARE):
+        return None
+    # A range that starts at zero clamps as well.
+    passed = [leak and end.grid.limits[0] < 0 for leak, end in zip(leaks, group.pair.ends, strict=True)]
+    if not any(passed) or (ours and theirs and math.inf in leaks):
+        return None
+    said = [
+        (op.activation or op.type) + (f" with a slope of {leak:.3g}" if 0 < abs(leak) < math.inf else "")
+        for op, leak in zip(rectifiers, (ours, theirs), strict=True)
+    ]
+    return f"the candidate applies {said[1]} where the reference applies {said[0]}"
+
+
+def _bends(operator: Operator) -> bool:
+    return operator.leak is not None or operator.kind in _LET_NEGATIVES_THROUGH
+
+
+def _leak(operator: Operator, structure: Structure) -> float | None:
+    """Its steepest slope below zero; infinite for a curve, which has no one slope."""
+    if operator.leak is not None:
+        return operator.leak
+    if operator.bounds or operator.activation:
+        return 0.0 if operator.bounds and operator.bounds[0] == 0 else None
+    if not operator.kind.endswith("relu"):
+        return math.inf
+    slopes = [constant.values.ravel() for constant in structure.graph.constants_of(operator)]
+    return float(slopes[0][abs(slopes[0]).argmax()]) if slopes else None
 
 
 def _holds(limits: tuple[float, float], pair: Pair) -> bool:

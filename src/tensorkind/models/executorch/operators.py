@@ -67,6 +67,7 @@ def _as_node(operator: Operator, step: Step, method: Method) -> Operator:
         bias=step.inputs[2] if is_product else None,
         activation="clamp" if is_fused else None,
         bounds=bounds if is_fused or step.type == "clamp" else None,
+        leak=step.table["node"].get("slope", 0.0) if step.type == "leaky_relu" else None,
         quantizes_at_run_time=any(name not in method.specs for name in step.outputs),
     )
 
@@ -80,6 +81,8 @@ def _as_kernel(operator: Operator, step: Step, method: Method) -> Operator:
         return replace(operator, inputs=(*step.inputs[1:], step.inputs[0]), bias=step.inputs[0])
     if step.type == "relu":
         return replace(operator, bounds=(0.0, math.inf))
+    if step.type == "leaky_relu":
+        return replace(operator, leak=method.item(arguments[1]))
     if operator.kind == "clip" and len(step.inputs) == 1:
         low, high = map(method.item, arguments[1:3])
         return replace(operator, bounds=(-math.inf if low is None else low, math.inf if high is None else high))

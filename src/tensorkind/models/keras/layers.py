@@ -33,6 +33,7 @@ _KINDS = {"Multiply": "mul", "Subtract": "sub", "Divide": "div", "TrueDivide": "
 _KINDS |= {f"{kind}Pooling{rank}D": f"{kind.lower()}pool" for kind in ("Max", "Average") for rank in (1, 2, 3)}
 _KINDS |= {"hard_silu": "hardswish", "Flatten": "reshape", "Permute": "transpose"}
 _BOUNDS = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
+_LEAKS = {"leaky_relu": 0.2}
 _NOISE = ("Dropout", "SpatialDropout", "Gaussian", "AlphaDropout", "Random")
 
 
@@ -69,6 +70,9 @@ def operator_of(index: int, call: Call, weights: dict[str, str]) -> Operator:
         bias=weights.get("bias") if is_last_step else None,
         activation=None if activation == "linear" else activation,
         bounds=bounds,
+        leak=None
+        if getattr(layer, "threshold", 0)
+        else getattr(layer, "negative_slope", _LEAKS.get(activation, _LEAKS.get(kind))),
         casts_to=dtype(layer.dtype) if kind == "Cast" else None,
         known_as=_KINDS.get(kind, "leakyrelu" if kind == "ReLU" and layer.negative_slope else ""),
         module=call.module,

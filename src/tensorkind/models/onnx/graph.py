@@ -293,6 +293,8 @@ def _operators(
             operators[index] = replace(operators[index], role=Role.RANDOM)
         if node.op_type in ("Relu", "Clip"):
             operators[index] = replace(operators[index], bounds=_bounds(node, stored, model))
+        if operators[index].kind == "leakyrelu":
+            operators[index] = replace(operators[index], leak=float_attribute(node, "alpha", 0.01))
     return with_origins(operators, nodes, stored)
 
 

@@ -315,4 +315,5 @@ def _operator(index: int, node: Any, kind: str, names: Sequence[str], specs: Map
         bias=names[bias[0]] if bias else None,
         activation=activation,
         bounds=_BOUNDS.get(activation or kind),
+        leak=getattr(node.builtinOptions, "alpha", 0.0) if kind == "LEAKY_RELU" else None,
     )

@@ -139,6 +139,7 @@ def operator_of(index: int, call: Call) -> Operator:
         bias=bias.name if isinstance(bias, Ref) else None,
         parameters=tuple(each.name for each in scales if isinstance(each, Ref)),
         bounds=_bounds(name, arguments),
+        leak=arguments.get("negative_slope") if name == "leaky_relu" else None,
         known_as=_KINDS.get(name, ""),
         module=call.module,
         source=call.source,
