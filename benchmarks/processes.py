@@ -1,5 +1,6 @@
 """Times whole commands, and measures their memory with that of their children."""
 
+import compileall
 import subprocess
 import sys
 import tempfile
@@ -9,7 +10,11 @@ from dataclasses import dataclass
 
 import psutil
 
+import tensorkind
+
 TENSORKIND = [sys.executable, "-m", "tensorkind"]
+# As pip leaves it, and the peers. An editable install may have no bytecode.
+compileall.compile_dir(tensorkind.__path__[0], quiet=1)
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,8 @@ class Stats:
 
     def merge(self, other: Stats) -> Stats:
         """The statistics of both tensors together."""
+        if not self.count:
+            return other
         known = self if self.finite else other
         low, high, mean, std = known.min, known.max, known.mean, known.std
         if self.finite and other.finite:

@@ -52,7 +52,7 @@ def _curve_for_clamp(group: Group) -> str | None:
 
 def _different_leaks(group: Group, structures: Structures) -> str | None:
     """Between two rectifiers. What leaks through one may stay below a step, where no values show it."""
-    found = [[op for op in span.working if op.bounds or op.activation or _bends(op)] for span in group.spans]
+    found = [[op for op in span.operators if op.bounds or op.activation or _bends(op)] for span in group.spans]
     if any(not each or each != span.working[-1:] for each, span in zip(found, group.spans, strict=True)):
         return None
     rectifiers = [each for (each,) in found]

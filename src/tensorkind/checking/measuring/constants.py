@@ -201,7 +201,9 @@ def _compared(views: tuple[View, View], distance: float) -> Match:
     fine = views[1 - coarse].term
     if not error.is_rounded or distance > _UNRELATED or not fine.carrier or fine.carrier.slot is None:
         return Match(terms, error, noise, is_relative)
-    wanted = views[1 - coarse].stored_for(np.nan_to_num(views[coarse].values, posinf=np.inf, neginf=-np.inf))
+    rounded = (ours, theirs)[coarse] if terms[1].constant.use is Use.WEIGHTS else views[coarse].values
+    has_nan = np.isnan(rounded.min())
+    wanted = views[1 - coarse].stored_for(np.where(np.isnan(rounded), 0, rounded) if has_nan else rounded)
     return Match(terms, error, noise, is_relative, (1 - coarse, fine.carrier.slot, wanted))
 
 

@@ -25,6 +25,7 @@ class StructuralPairing:
     def __init__(self, matching: Matching) -> None:
         self._matching, self._structures = matching, matching.structures
         self._same_format = self._structures[0].graph.is_written_like(self._structures[1].graph)
+        self._doubted: set[Names] = set()  # proposals for which the values did not speak
         # Within one format, changes of layout pair by their type.
         self.can_isolate = not self._same_format and share_layouts(*(each.graph for each in self._structures))
 
@@ -94,12 +95,13 @@ class StructuralPairing:
                     taken[0].add(a)
                     taken[1].add(b)
                     added += filter(self._matching.add, found)
+                    self._matching.is_guessed |= any(each.names in self._doubted for each in found)
         return added
 
     def _ranked(self, pairs: Sequence[Pair]) -> list[int]:
         """Their places, the most alike first. Where values cannot tell, they stay in their order."""
         scores = [likeness(pair, self._matching.seen).variation_db for pair in pairs]
-        self._matching.is_guessed |= max(scores) < ALIKE_DB
+        self._doubted.update(pair.names for pair in pairs if max(scores) < ALIKE_DB)
         return sorted(range(len(pairs)), key=lambda place: -max(scores[place], 0))
 
     def _readers_beyond(self, side: int, name: str) -> Iterator[Operator]:
@@ -210,5 +212,6 @@ class StructuralPairing:
             if ours and theirs and self._are_twins(*twins):
                 pair = self._pair((self._before_layout(0, ours[0]), self._before_layout(1, theirs[0])), None)
                 if pair and self._matching.add(pair):
+                    self._matching.is_guessed |= pair.names in self._doubted
                     return [pair]
         return []

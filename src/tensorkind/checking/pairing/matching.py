@@ -23,7 +23,7 @@ class Matching:
         self.is_guessed = False  # whether a choice was made between values of which none were alike
         self._by_origin: tuple[dict[str, Pair], dict[str, Pair]] = ({}, {})
         self._places = np.empty((2, 16), np.intp)
-        self._count = 0
+        self._count, self._latest = 0, [-1, -1]
         for pair in given:
             self._keep(pair)
 
@@ -48,6 +48,8 @@ class Matching:
     def _crosses(self, pair: Pair) -> bool:
         ours, theirs = self.structures
         here = ours.places[pair.names[0]], theirs.places[pair.names[1]]
+        if here[0] > self._latest[0] and here[1] > self._latest[1]:
+            return False
         others = self._places[:, : self._count]
         crossing = others[:, (others[0] < here[0]) != (others[1] < here[1])]
         return bool(crossing.size) and bool(
@@ -64,4 +66,4 @@ class Matching:
             if self._count == self._places.shape[1]:
                 self._places = np.tile(self._places, 2)
             self._places[:, self._count] = places
-            self._count += 1
+            self._count, self._latest = self._count + 1, list(map(max, places, self._latest))

@@ -42,7 +42,7 @@ class Span:
     def having(self, *roles: Role) -> list[Operator]:
         return [operator for operator in self.operators if operator.role in roles]
 
-    @property
+    @cached_property
     def working(self) -> list[Operator]:
         """Without those that only pass values on."""
         return [operator for operator in self.operators if operator.role not in INCIDENTAL]

@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,6 @@ from numpy.typing import NDArray
 
 from tensorkind.dtypes import DType, Kind, dtype, format_shape
 from tensorkind.errors import DTypeError, FileError
-from tensorkind.files.locate import inside
 from tensorkind.numerics.pack import pack, unpack
 
 
@@ -74,8 +74,10 @@ def set_external_range(tensor: schema.TensorProto, location: str, offset: int, l
             tensor.external_data.add(key=key, value=str(value))
 
 
-def read_tensor(tensor: schema.TensorProto, *, owner: object, folder: Path | None = None) -> NDArray[Any]:
-    """A tensor's values, read-only; mapped if they are external data in `folder`. Errors name `owner`."""
+def read_tensor(
+    tensor: schema.TensorProto, *, owner: object, find: Callable[[str], Path] | None = None
+) -> NDArray[Any]:
+    """A tensor's values, read-only; mapped if they are external data, whose file `find` gives. Errors name `owner`."""
     element, shape = tensor_dtype(tensor, owner), tuple(tensor.dims)
     subject = f"{owner}: tensor {tensor.name!r}, {element}{format_shape(shape)},"
     count = math.prod(shape)
@@ -93,9 +95,9 @@ def read_tensor(tensor: schema.TensorProto, *, owner: object, folder: Path | Non
     size = element.nbytes(count)
     if tensor.data_location == schema.TensorProto.EXTERNAL:
         location, offset, length = external_range(tensor, owner)
-        if folder is None:
+        if find is None:
             raise FileError(f"{subject} keeps its data in {location!r}. Open the model by its path, not from bytes.")
-        path = inside(folder, location, owner=str(owner))
+        path = find(location)
         require(min(size if length is None else length, max(path.stat().st_size - offset, 0)), size, "bytes")
         data = np.asarray(np.memmap(path, np.uint8, "r", offset, (size,))) if size else np.empty(0, np.uint8)
     elif tensor.HasField("raw_data"):

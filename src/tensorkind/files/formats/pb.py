@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -45,7 +46,7 @@ def read(path: Path, hint: Hint) -> Contents:
         check_bytes(name, dtype, shape, stop - start)
         tensor = Tensor.at(name, dtype, shape, buffer, start)
     else:
-        tensor = Tensor.of(name, read_tensor(proto, owner=path, folder=path.parent))
+        tensor = Tensor.of(name, read_tensor(proto, owner=path, find=partial(inside, path.parent, owner=path)))
     external = proto.data_location == schema.TensorProto.EXTERNAL
     return Contents(
         [replace(tensor, description=as_text(proto.doc_string))],

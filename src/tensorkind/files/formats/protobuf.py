@@ -1,7 +1,7 @@
-"""Parses a protobuf message without copying its large fields."""
+"""Reads and writes a protobuf message without copying its large fields."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -33,6 +33,17 @@ def merge_around(data: mmap.mmap, start: int, end: int, message: Any, number: in
         if position > end or key < 8:
             raise DecodeError
     message.MergeFromString(data[merged_up_to:end])
+
+
+def field_of(number: int, parts: Sequence[bytes | memoryview]) -> list[bytes | memoryview]:
+    """A field that holds these bytes. Joined to a message, it is merged into that."""
+    head = bytearray()
+    for value in (number << 3 | _LENGTH_DELIMITED, sum(map(len, parts))):
+        while value >= 0x80:
+            head.append(value & 0x7F | 0x80)
+            value >>= 7
+        head.append(value)
+    return [bytes(head), *parts]
 
 
 def _varint(data: mmap.mmap, position: int) -> tuple[int, int]:

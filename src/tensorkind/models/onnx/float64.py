@@ -22,7 +22,7 @@ def in_float64(standalone: bytes, fed: Mapping[str, NDArray[Any]]) -> NDArray[An
 
     model = schema.ModelProto.FromString(standalone)
     for tensor in (tensor for tensor in tensors_of(model) if tensor.data_type in _NARROWER):
-        tensor.CopyFrom(make_tensor(read_tensor(tensor, owner="", folder=None).astype(np.float64), tensor.name))
+        tensor.CopyFrom(make_tensor(read_tensor(tensor, owner="").astype(np.float64), tensor.name))
     for attribute in (attribute for node in model.graph.node for attribute in node.attribute):
         if attribute.name in ("to", "dtype", "stash_type") and attribute.i in _NARROWER:
             attribute.i = _DOUBLE if attribute.name != "stash_type" else attribute.i

@@ -26,6 +26,7 @@ from tensorkind.models.onnx.parser import (
     rename_reads,
     subgraphs_of,
     tensors_of,
+    with_initializers,
 )
 from tensorkind.models.onnx.quantization import (
     parameters_of,
@@ -116,9 +117,13 @@ class OnnxGraph(Graph):
     def with_constants(self, values: Mapping[Hashable, NDArray[Any]]) -> Graph:
         return replace(self, replaced=values)
 
-    def _replace_constants(self, graph: schema.GraphProto) -> None:
+    def _replacement(self, name: str, tensor: schema.TensorProto) -> NDArray[Any]:
         from tensorkind.numerics.cast import cast
 
+        values, element = self.replaced[name].reshape(tuple(tensor.dims)), tensor_dtype(tensor, self.label)
+        return values if values.dtype == element.numpy else cast(values, element, overflow="saturate")
+
+    def _replace_constants(self, graph: schema.GraphProto) -> None:
         held = [(tensor.name, tensor) for tensor in graph.initializer]
         for node in graph.node:
             if node.op_type == "Constant" and node.attribute[0].HasField("t"):
@@ -127,8 +132,7 @@ class OnnxGraph(Graph):
                 self._replace_constants(body)
         for name, tensor in held:
             if name in self.replaced:
-                values = cast(self.replaced[name], tensor_dtype(tensor, self.label), overflow="saturate")
-                tensor.CopyFrom(make_tensor(values.reshape(tuple(tensor.dims)), tensor.name))
+                tensor.CopyFrom(make_tensor(self._replacement(name, tensor), tensor.name))
 
     def is_observable(self, name: str) -> bool:
         if name in self.source.outputs:
@@ -182,7 +186,7 @@ class OnnxGraph(Graph):
         written = {name for operator in operators for name in operator.outputs}
         renamed = {spec.name: f"{spec.name}__fed" for spec in inputs if spec.name in written}
         graph.node.extend(self.nodes[operator.index] for operator in operators)
-        for node in graph.node:
+        for node in graph.node if renamed else ():
             rename_reads(node, renamed)
         declared = {info.name: info for info in (*original.graph.value_info, *original.graph.output)}
         own_inputs = {info.name: info for info in original.graph.input}
@@ -199,7 +203,9 @@ class OnnxGraph(Graph):
         graph.output.extend(declared.get(name, schema.ValueInfoProto(name=name)) for name in outputs)
         read = {name for operator in operators for name in operator.inputs} | set(outputs)
         read -= {spec.name for spec in inputs if spec.required}
-        graph.initializer.extend(tensor for tensor in original.graph.initializer if tensor.name in read)
+        weights = [tensor for tensor in original.graph.initializer if tensor.name in read]
+        others = {each.name: self._replacement(each.name, each) for each in weights if each.name in self.replaced}
+        graph.initializer.extend(tensor for tensor in weights if tensor.name not in others)
         graph.sparse_initializer.extend(t for t in original.graph.sparse_initializer if t.values.name in read)
         if self.replaced:
             self._replace_constants(graph)
@@ -208,7 +214,7 @@ class OnnxGraph(Graph):
                 if tensor.data_location:
                     tensor.CopyFrom(make_tensor(self.model.values(tensor), tensor.name))
         binding = tuple(info.name for info in graph.input)
-        content = variant.SerializeToString()
+        content = with_initializers(variant, others)
         return Source(self.label, "onnx", content, tuple(inputs), tuple(outputs), self.model.folder, binding)
 
 

@@ -9,16 +9,18 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from tensorkind.dtypes import dtype
 from tensorkind.errors import FileError
 from tensorkind.files.formats.onnx_proto import external_range, make_tensor, read_tensor, schema, set_external_range
-from tensorkind.files.formats.protobuf import merge_around
+from tensorkind.files.formats.protobuf import field_of, merge_around
 from tensorkind.files.locate import inside
+from tensorkind.numerics.pack import pack
 
 # Protobuf field numbers, from the model down to a weight's bytes.
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
@@ -36,11 +38,11 @@ _ATTRIBUTE_FIELDS: dict[int, tuple[str, type]] = {
 class OnnxModel:
     label: str
     proto: schema.ModelProto
-    folder: Path | None  # what the locations in `proto` are relative to
+    folder: Path | None  # what the locations in `proto`, all checked as it was read, are relative to
     data_files: tuple[Path, ...]
 
     def values(self, tensor: schema.TensorProto) -> NDArray[Any]:
-        return read_tensor(tensor, owner=self.label, folder=self.folder)
+        return read_tensor(tensor, owner=self.label, find=self.folder.joinpath if self.folder else None)
 
 
 def read_onnx_model(source: Path | bytes, label: str | None = None) -> OnnxModel:
@@ -72,6 +74,16 @@ def read_onnx_model(source: Path | bytes, label: str | None = None) -> OnnxModel
     for tensor, path, offset, length in ranges:
         set_external_range(tensor, path.relative_to(folder).as_posix(), offset, length)
     return OnnxModel(label, proto, folder, tuple(files.values()))
+
+
+def with_initializers(model: schema.ModelProto, weights: Mapping[str, NDArray[Any]]) -> bytes:
+    """The model's bytes, with these added. Protobuf would copy each of them four times."""
+    parts: list[bytes | memoryview] = [model.SerializeToString()]
+    for name, values in weights.items():
+        code = cast(int, dtype(values.dtype).code("onnx"))
+        head = schema.TensorProto(name=name, data_type=code, dims=values.shape).SerializeToString()
+        parts += field_of(_GRAPH, field_of(_INITIALIZER, [head, *field_of(_RAW_DATA, [pack(values).data])]))
+    return b"".join(parts)
 
 
 def float_attribute(node: schema.NodeProto, name: str, default: float) -> float:

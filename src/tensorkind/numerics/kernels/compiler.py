@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numba
 
@@ -61,6 +61,10 @@ def _through_cache(dispatcher: Any, argument_type: Any) -> Kernel:
     record = folder / f"{name}.crc"
     if not record.exists() or record.read_bytes() != _checksum(folder, name):
         dispatcher.recompile()  # which empties this kernel's cache
+    # The public way first imports all that Numba could compile, SciPy included, which takes longer than most jobs.
+    elif cached := dispatcher._cache._load_overload((argument_type,), dispatcher.targetctx):
+        _dispatchers.append(cached)
+        return cast(Kernel, cached.entry_point)
     kernel = _entry_point(dispatcher, argument_type)
     if dispatcher.stats.cache_misses:
         record.write_bytes(_checksum(folder, name))

@@ -12,16 +12,16 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Iterator
-from typing import IO, Any, BinaryIO, cast
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
 
 from tensorkind.errors import LESS_MEMORY, Error, ModelError, WorkerDiedError
 from tensorkind.runtimes.protocol import Runtime
-from tensorkind.runtimes.worker.wire import receive, send
+from tensorkind.runtimes.worker.wire import channel, receive, send
 
 DEFAULT_TIMEOUT = 120.0
 _WATCH_SECONDS = 0.1
-_PIPE_SIZE = 1 << 20
+_SERVER = "tensorkind.runtimes.worker.serve"
 _LONGEST_CAUSE = 600
 # For every worker, since one runtime may import another. Without these, each stores an identifier and reports home.
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1"}
@@ -69,23 +69,21 @@ class Worker:
             **_NO_TELEMETRY,
             **runtime.environment,
         }
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tensorkind.runtimes.worker.serve", runtime.module, runtime.install, scratch],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env=os.environ | environment,
-            start_new_session=True,
-        )
+        (its_requests, self._requests), (self._replies, its_replies) = channel(), channel()
+        with its_requests, its_replies:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", _SERVER, runtime.module, runtime.install, scratch],
+                stdin=its_requests,
+                stdout=its_replies,
+                stderr=self._log,
+                env=os.environ | environment,
+                start_new_session=True,
+            )
         self._watchdog = _Watchdog(self._process)
-        self._finalizer = weakref.finalize(self, _stop, self._process, self._log, scratch)
+        self._finalizer = weakref.finalize(
+            self, _stop, self._process, (self._requests, self._replies, self._log), scratch
+        )
         _workers.add(self)
-        if sys.platform == "linux":
-            import fcntl
-
-            for pipe in (self._process.stdin, self._process.stdout):
-                with contextlib.suppress(OSError):  # past the user's quota, the default size still works
-                    fcntl.fcntl(cast(BinaryIO, pipe), fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
 
     @property
     def is_alive(self) -> bool:
@@ -99,20 +97,20 @@ class Worker:
         if self._finalizer.detach():
             # The worker ends when its pipe does, which a copy held here would prevent. Closing the streams could
             # wait for ever on a lock that another of the parent's threads held, so they are kept, and lead nowhere.
-            _disowned.append(self._process)
+            _disowned.append((self._process, self._requests, self._replies))
             with open(os.devnull, "r+b") as nowhere:  # noqa: PTH123
-                for pipe in (self._process.stdin, self._process.stdout):
-                    os.dup2(nowhere.fileno(), cast(BinaryIO, pipe).fileno(), inheritable=False)
+                for pipe in (self._requests, self._replies):
+                    os.dup2(nowhere.fileno(), pipe.fileno(), inheritable=False)
 
     def call(self, subject: str, method: str, *arguments: object) -> Any:
         """Asks the worker to load, run, expose, unload or describe. `subject` names the model in errors."""
         # One request may wait behind the one that runs, so that the worker never idles. Replies come in order.
         with self._sending, self._watched(subject, method, 2 * self._timeout):
-            send(cast(BinaryIO, self._process.stdin), (method, arguments, self._timeout))
+            send(self._requests, (method, arguments, self._timeout))
             self._receiving.acquire()
         try:
             with self._watched(subject, method, self._timeout):
-                result, failure = receive(cast(BinaryIO, self._process.stdout))
+                result, failure = receive(self._replies)
         finally:
             self._receiving.release()
         if isinstance(failure, Error):
@@ -158,7 +156,7 @@ class Worker:
 
 
 _workers = weakref.WeakSet[Worker]()
-_disowned: list[subprocess.Popen[bytes]] = []
+_disowned: list[object] = []
 
 
 def _disown_workers() -> None:
@@ -183,10 +181,10 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
             process.kill()
 
 
-def _stop(process: subprocess.Popen[bytes], log: IO[bytes], scratch: str) -> None:
+def _stop(process: subprocess.Popen[bytes], streams: Iterable[IO[bytes]], scratch: str) -> None:
     _kill(process)
     process.wait()
-    for stream in (process.stdin, process.stdout, log):
+    for stream in streams:
         with contextlib.suppress(OSError):
-            cast(BinaryIO, stream).close()
+            stream.close()
     shutil.rmtree(scratch, ignore_errors=True)
