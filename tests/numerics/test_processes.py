@@ -116,3 +116,12 @@ def test_a_damaged_cache_is_mended(tmp_path, suffix, damaged):
 
 def test_kernels_compile_with_numbas_jit_disabled(tmp_path):
     assert python("-c", CAST, NUMBA_DISABLE_JIT="1", NUMBA_CACHE_DIR=tmp_path) == "[2]\n"
+
+
+@pytest.mark.parametrize(
+    ("call", "printed"),
+    [("tk.cast([2.5], 'int8')", "[2]"), ("tk.compare(*[np.array(['a'] * 2000, object)] * 2).ok", "True")],
+)
+def test_a_cached_kernel_can_be_the_first_that_a_process_runs(call, printed):
+    code = f"import numpy as np, tensorkind as tk; print({call})"
+    assert [python("-c", code).strip() for _ in range(2)] == [printed] * 2

@@ -176,6 +176,16 @@ def save(
 
     A path without a suffix becomes a test_data_set folder, where tensors described as "output" are the outputs.
     """
+    with _collector_paused():
+        write(path, _contents_of(path, tensors, metadata, descriptions))
+
+
+def _contents_of(
+    path: str | os.PathLike[str],
+    tensors: Any,
+    metadata: Mapping[str, str] | None,
+    descriptions: Mapping[str, str] | None,
+) -> Contents:
     with blaming(path, "write"):
         if isinstance(tensors, TensorFile):
             tensors.require_unchanged()
@@ -193,7 +203,7 @@ def save(
         metadata = notes.checked_metadata(metadata or {})
         if notes.KEY in metadata:
             raise InputError(f"the metadata key {notes.KEY!r} is reserved")
-    write(path, Contents(listed, metadata))
+    return Contents(listed, metadata)
 
 
 def write(path: str | os.PathLike[str], contents: Contents) -> None:

@@ -112,7 +112,7 @@ def _affine(
             if bounds is None or step.remaining is not None:
                 store(out, _codes(program, how, values, scale, zero, step, offset), offset)
                 continue
-            estimate, in_doubt = _estimate(values.to("f32"), bounds, zero, how.target)
+            estimate, in_doubt = _estimate(program, values.to("f32"), bounds, zero, how.target)
             with program.when(in_doubt, rare=True):
                 step.store(out, _codes(program, how, values, scale, zero, step, offset), offset)
             with program.when(~in_doubt):
@@ -142,12 +142,15 @@ def _reciprocal_bounds(scale: Lanes) -> list[Lanes]:
     return [reciprocal * (1 + side * _RECIPROCAL_MARGIN) for side in (-1, 1)]
 
 
-def _estimate(values: Lanes, bounds: list[Lanes], zero: Lanes | None, target: DType) -> tuple[Lanes, Lanes]:
+def _estimate(
+    program: Program, values: Lanes, bounds: list[Lanes], zero: Lanes | None, target: DType
+) -> tuple[Lanes, Lanes]:
     """Codes without a division. They are exact unless the bounds disagree: near a tie, or on a huge value or NaN."""
     magic = whole_number_magic(values)
     low, high = (values.multiply_add(bound, magic) for bound in bounds)
     origin = magic.view("i32") if zero is None else magic.view("i32") - zero.to("i32")
-    codes = (low.view("i32") - origin).at_least(target.min).at_most(target.max)
+    whole = low.view("i32") - origin
+    codes = program.saturated_bytes(whole) if target.min == -128 else whole.at_least(target.min).at_most(target.max)
     return stored_codes(codes, target), (high - low).view("u32").any_bit()
 
 

@@ -14,7 +14,7 @@ from tensorkind.numerics.kernels.lanes import Lanes, join, select
 from tensorkind.numerics.kernels.program import PREFETCH_DISTANCE, Memory, Program
 from tensorkind.numerics.quantized import BLOCK_SCHEMES, BlockScheme
 
-_WIDTH = 16  # blocks whose scales are worked out side by side
+_SMALLEST_BLOCK, _QUAD = 16, 4
 _BATCH = PREFETCH_DISTANCE // 4  # elements; the next batch arrives while this one is rounded
 
 
@@ -37,33 +37,36 @@ def _blocks(
     global_scale: Lanes,
 ) -> None:
     bits = f"u{element[1:]}"  # as integers, magnitudes keep their order and NaN is the largest
+    width = program.width  # so many blocks' scales are worked out side by side
     factors = program.scratch(element, _BATCH // scheme.block)
 
     def partial_maxima(index: Lanes) -> Lanes:
         codes = tile.load(index.at_most(count - scheme.block), stored_as(source), scheme.block)
         magnitudes = abs(decode(program, codes, source).to(element)).view(bits)
-        while magnitudes.width > _WIDTH:
+        while magnitudes.width > width:
             magnitudes = Lanes.at_least(*magnitudes.halves())
         return magnitudes
 
     with program.each(count, _BATCH) as batch:
         size = (count - batch).at_most(_BATCH)
         blocks = size // scheme.block
-        with program.each(blocks, _WIDTH) as block:
-            rows = [partial_maxima(batch + (block + row) * scheme.block) for row in range(_WIDTH)]
+        with program.each(blocks, width) as block:
+            rows = [partial_maxima(batch + (block + row) * scheme.block) for row in range(width)]
             largest = _row_maxima(rows).view(element)
             if scheme.has_global_scale:
                 codes, factor = _float_scales(program, scheme, largest.to("f32"), global_scale.to("f32"))
             else:
                 codes, factor = _power_scales(program, scheme, largest)
-            scales.store((start + batch) // scheme.block + block, codes, (blocks - block).at_most(_WIDTH))
+            scales.store((start + batch) // scheme.block + block, codes, (blocks - block).at_most(width))
             # A NaN scale makes its whole block NaN, so the elements do not matter.
             factors.store(block, select(largest.is_nan(), 0, factor.to(element)))
 
         for step in program.steps(size, 4 * program.width):
             values = decode(program, step.load(tile.streamed(count), stored_as(source), batch), source).to(element)
-            firsts = (step.index // scheme.block + lane // scheme.block for lane in range(0, step.width, _WIDTH))
-            scaled = values * join([factors.load(first, element).spread(_WIDTH) for first in firsts])
+            firsts = (
+                step.index // scheme.block + lane // scheme.block for lane in range(0, step.width, _SMALLEST_BLOCK)
+            )
+            scaled = values * join([factors.load(first, element).spread(_SMALLEST_BLOCK) for first in firsts])
             if scheme.element_scale != 1:
                 scaled /= scheme.element_scale
             step.store(out, Encoder(program, scheme.element, "saturate", nan_code=0).encode(scaled), start + batch)
@@ -71,11 +74,16 @@ def _blocks(
 
 def _row_maxima(rows: list[Lanes]) -> Lanes:
     """Lane i is the maximum of rows[i]. Halving all rows together takes a third of the work of reducing each."""
-    while len(rows) > 1:
-        rows = [
-            first.pick(range(0, 2 * _WIDTH, 2), second).at_least(first.pick(range(1, 2 * _WIDTH, 2), second))
-            for first, second in zip(rows[::2], rows[1::2], strict=True)
-        ]
+    width = rows[0].width
+    # Lanes move within groups of four first, which costs processors less than moving them across a register.
+    for stride in (1 << level for level in range(width.bit_length() - 1)):
+        if stride < _QUAD:
+            low = [lane - lane % _QUAD + lane % 2 * 2 + lane // 2 % 2 * width for lane in range(width)]
+        else:
+            low = [lane // _QUAD * 2 * _QUAD + lane % _QUAD for lane in range(width)]
+        high = [lane + (1 if stride < _QUAD else _QUAD) for lane in low]
+        pairs = zip(rows[::2], rows[1::2], strict=True)
+        rows = [first.pick(low, second).at_least(first.pick(high, second)) for first, second in pairs]
     return rows[0]
 
 

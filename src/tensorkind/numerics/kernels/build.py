@@ -78,4 +78,4 @@ def build(
     shell.__qualname__ = (
         f"{body.__name__}_{hashlib.sha256(_source_digest() + repr(settings).encode()).hexdigest()[:20]}"
     )
-    return compiled(shell, argument_type)
+    return compiled(shell, argument_type, is_bare=True)

@@ -203,13 +203,19 @@ class _Pass:
         """Takes in whole chunks, and moves `offset` on, for as long as float32 can tell all but their energies."""
         program, totals = self._program, self._totals
         assert self._coarser
-        records = Records(program, self._coarser, *totals.maxima())
+        maxima = totals.maxima()
+        records, is_covered = Records(program, self._coarser, *maxima), maxima[0] <= tolerance.atol
         sure = program.variable(1, "u1")
         with program.repeat(lambda: sure.value & (offset.value + _CHUNK <= end)):
             counts = program.variable(0, "i32", program.width)
-            for actual, expected in self._whole_steps(offset.value):
-                records.watch(actual.values, expected.values)
-                counts.value += tolerance.within(actual.values, expected.values).to("i32")
+            with program.when(is_covered):  # what sets no record is then within the tolerance
+                for actual, expected in self._whole_steps(offset.value):
+                    records.watch(actual.values, expected.values)
+                counts.value += _CHUNK // program.width
+            with program.when(~is_covered):
+                for actual, expected in self._whole_steps(offset.value):
+                    records.watch(actual.values, expected.values)
+                    counts.value += tolerance.within(actual.values, expected.values).to("i32")
             wrong = offset.value.like(_CHUNK) - counts.value.sum().to("i64")
             sure.value = ~records.in_doubt() & (wrong.equals(0) | (self._first.value >= 0))
             with program.when(sure.value & (wrong > 0) & ~tolerance.is_zero):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import numba
+from numba.core.compiler_lock import global_compiler_lock
 
 from tensorkind.errors import Error
 from tensorkind.numerics.kernels import Kernel
@@ -24,12 +25,15 @@ def cpu_features(context: Any) -> str:
     return str(context.codegen().magic_tuple()[2])
 
 
-def compiled(function: Callable[..., Any], argument_type: Any, *, nogil: bool = True) -> Kernel:
-    """Machine code for a function of one argument, from the cache if that is intact."""
+def compiled(function: Callable[..., Any], argument_type: Any, *, nogil: bool = True, is_bare: bool = False) -> Kernel:
+    """Machine code for a function of one argument, from the cache if that is intact.
+
+    One that `is_bare` uses none of Numba's arrays, and so does not need its runtime.
+    """
     try:
         # Where no folder is writable or the disk is full, each process compiles for itself.
-        with suppress(RuntimeError, OSError):
-            return _through_cache(_dispatcher(function, cache=True, nogil=nogil), argument_type)
+        with suppress(RuntimeError, OSError), global_compiler_lock:  # LLVM takes one thread at a time
+            return _through_cache(_dispatcher(function, cache=True, nogil=nogil), argument_type, is_bare=is_bare)
         return _entry_point(_dispatcher(function, cache=False, nogil=nogil), argument_type)
     except (AttributeError, LookupError, TypeError, numba.errors.NumbaError) as error:
         raise Error(
@@ -55,14 +59,14 @@ def _entry_point(dispatcher: Any, argument_type: Any) -> Kernel:
     return kernel
 
 
-def _through_cache(dispatcher: Any, argument_type: Any) -> Kernel:
+def _through_cache(dispatcher: Any, argument_type: Any, *, is_bare: bool) -> Kernel:
     """Numba loads machine code unchecked, and damaged code ends the process. So a checksum lies beside it."""
     folder, name = Path(dispatcher.stats.cache_path), dispatcher.py_func.__qualname__
     record = folder / f"{name}.crc"
     if not record.exists() or record.read_bytes() != _checksum(folder, name):
         dispatcher.recompile()  # which empties this kernel's cache
     # The public way first imports all that Numba could compile, SciPy included, which takes longer than most jobs.
-    elif cached := dispatcher._cache._load_overload((argument_type,), dispatcher.targetctx):
+    elif is_bare and (cached := dispatcher._cache._load_overload((argument_type,), dispatcher.targetctx)):
         _dispatchers.append(cached)
         return cast(Kernel, cached.entry_point)
     kernel = _entry_point(dispatcher, argument_type)

@@ -197,7 +197,7 @@ class Encoder:
         if self.program.width > 8 or element != "u8":
             return bits.top(element)
         # Only AVX-512 picks bytes from several registers at once; the others narrow them best with saturation.
-        return bits.top("i32").at_least(-128).at_most(127).to(element)
+        return self.program.saturated_bytes(bits.top("i32")).to(element)
 
     def _bounded(self, magnitude: Lanes, negative: Lanes, layout: FloatFormat) -> Lanes:
         """The codes of magnitudes, with overflow dealt with. NaN gives any code."""
@@ -238,11 +238,12 @@ class Encoder:
             and layout.max_exponent + places < source.max_exponent
         ):
             # Adding a power of two whose last place is the target's step makes the CPU round, subnormals included.
-            # Its low bits carry the target's exponent field, so the sum's low bits are the code.
+            # Its low bits carry the target's exponent field, so the sum's low bits are the code, from another origin.
             field = (bits >> source.mantissa_bits).at_least(lowest)
-            offset = places * one + (-lowest << layout.mantissa_bits) % (1 << self.target.storage.bits)
-            magic = field * (one + (1 << layout.mantissa_bits)) + offset
-            return (magnitude + magic.view(magnitude.element)).view(bits.element)
+            magic = (field * (one + (1 << layout.mantissa_bits))).view(magnitude.element)
+            total = magic.multiply_add(2.0**places, magnitude)  # the product is exact, fused or not
+            origin = (lowest << layout.mantissa_bits) % (1 << self.target.storage.bits)
+            return self.program.low_bits(total.view(bits.element), stored_as(self.target)) - origin
 
         exponent = (bits >> source.mantissa_bits).at_least(1).at_most(lowest)
         fixed_point = bits - (exponent - 1) * one

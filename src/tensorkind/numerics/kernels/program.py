@@ -173,6 +173,7 @@ class Program:
         # The 32-bit lanes of a register, or of two that are narrower than AVX2's. More running totals would spill.
         self.width = 16 if "+avx512f" in cpu_features else 8
         self._masked_from = 8 if "+avx512bw" in cpu_features else 32 if "+avx2" in cpu_features else 128
+        self._packs = "+avx2" in cpu_features and "+avx512f" not in cpu_features
         self._end = builder.append_basic_block("end")
         self._refused = self.variable(-1, "i64")
 
@@ -187,6 +188,27 @@ class Program:
 
     def scratch(self, element: str, count: int) -> Memory:
         return self.memory(_zeroed_slot(self.builder, llvm_type(element, count)))
+
+    def saturated_bytes(self, values: Lanes) -> Lanes:
+        """32-bit integers, limited to signed bytes."""
+        packed = self._packed(values, "packsswb")
+        return values.at_least(-128).at_most(127).to("i8") if packed is None else packed
+
+    def low_bits(self, values: Lanes, element: str) -> Lanes:
+        packed = self._packed(values & 0xFF, "packuswb") if element == "u8" else None
+        return (values if packed is None else packed).to(element)
+
+    def _packed(self, values: Lanes, instruction: str) -> Lanes | None:
+        """AVX2 narrows each half of a register apart. LLVM restores the order after every step, where once will do."""
+        if not self._packs or (values.width, values.bits) != (32, 32):
+            return None
+
+        def pack(name: str, element: str, *sides: Lanes) -> Lanes:
+            returns, arguments = llvm_type(element, 2 * sides[0].width), [side.value for side in sides]
+            return values.wrap(call_intrinsic(self.builder, f"x86.avx2.{name}", returns, arguments), element)
+
+        words = (pack("packssdw", "i16", *half.halves()) for half in values.halves())
+        return pack(instruction, "i8", *words).view("i32").pick([0, 4, 1, 5, 2, 6, 3, 7]).view("i8")
 
     @contextmanager
     def when(self, condition: Lanes, *, rare: bool = False) -> Iterator[None]:

@@ -37,6 +37,7 @@ class Tolerance:
     """Lanes can be surely within it, surely beyond it, or neither."""
 
     def __init__(self, rtol: Lanes, atol: Lanes) -> None:
+        self.atol = atol
         self.is_zero = (rtol + atol).equals(0)  # and then all that is not within it is beyond it
         self._low = [_below(limit * (1 - _MARGIN)) for limit in (rtol, atol)]
         self._high = [_above(limit) for limit in (rtol, atol)]
