@@ -6,11 +6,13 @@ PAIRS comes from builders/repair_pairs.py. Every figure is measured here, in pla
 neither tool has seen.
 """
 
+import json
 import logging
 import math
 import os
 import sys
 import time
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -42,21 +44,30 @@ def snr_db(actual, expected):
     return min(10 * math.log10(np.sum(expected**2) / (np.sum((actual - expected) ** 2) or 1e-30)), CEILING_DB)
 
 
-def float_share(path):
-    """Of the multiplications in its layers, those by weights that are stored as floats."""
-    graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
-    shapes = {v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in (*graph.value_info, *graph.output)}
+def float_share(path, feed):
+    """Of the multiplications by weights, those that ONNX Runtime does in float once it has fused what it can."""
+    with TemporaryDirectory() as scratch:
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.optimized_model_filepath, options.profile_file_prefix = f"{scratch}/fused.onnx", f"{scratch}/profile"
+        options.enable_profiling = True
+        session = ort.InferenceSession(path, options)
+        session.run(None, feed)
+        events = json.loads(Path(session.end_profiling()).read_text())
+        graph = onnx.load(options.optimized_model_filepath).graph
+    written = {event["name"].removesuffix("_kernel_time"): event["args"].get("output_type_shape") for event in events}
     stored = {tensor.name: tensor for tensor in graph.initializer}
     writers = {name: node for node in graph.node for name in node.output}
     work = {True: 0, False: 0}
-    for node in (node for node in graph.node if node.op_type in ("Conv", "Gemm", "MatMul")):
-        name = node.input[1]
+    for node in (node for node in graph.node if node.op_type.endswith(("Conv", "Gemm", "MatMul"))):
+        is_float = not node.op_type.startswith("Q")
+        name = node.input[1 if is_float else 3]
         while name in writers and writers[name].op_type.endswith("Linear"):
             name = writers[name].input[0]
         if name in stored:
-            written = shapes[node.output[0]]
-            channels = written[1 if node.op_type == "Conv" else -1]
-            work[name == node.input[1]] += math.prod(written) * math.prod(stored[name].dims) // channels
+            (shape,) = written[node.name][0].values()
+            channels = shape[1 if node.op_type.endswith("Conv") else -1]
+            work[is_float] += math.prod(shape) * math.prod(stored[name].dims) // channels
     return work[True] / sum(work.values())
 
 
@@ -72,7 +83,14 @@ def describe(name, path, folder, seconds=None):
     test = feeds_in(folder / "test.npz")
     db = snr_db(outputs_of(path, test), outputs_of(folder / "float.onnx", test))
     took = "" if seconds is None else f"{seconds:.1f} s"
-    return [folder.name, name, f"{db:.1f} dB", f"{path.stat().st_size / 1e6:.3g} MB", f"{float_share(path):.0%}", took]
+    return [
+        folder.name,
+        name,
+        f"{db:.1f} dB",
+        f"{path.stat().st_size / 1e6:.3g} MB",
+        f"{float_share(path, test[0]):.0%}",
+        took,
+    ]
 
 
 def transformer(folder, scratch):
@@ -90,7 +108,7 @@ def transformer(folder, scratch):
     yield describe("quantised again without them", quantized("again.onnx", nodes_to_exclude=plan.keep_float), folder)
 
 
-def beside_nncf(folder, scratch):
+def beside_nncf(folder, scratch, calibrated_on):
     import nncf
 
     nncf.set_log_level(logging.ERROR)
@@ -99,7 +117,7 @@ def beside_nncf(folder, scratch):
     for place, node in enumerate(model.graph.node):
         node.name = node.name or f"node_{place}"
     onnx.save(model, reference := scratch / "float.onnx")
-    calibration, feeds = nncf.Dataset(feeds_in(folder / "calibration.npz")), feeds_in(folder / "inputs.npz")
+    calibration, feeds = nncf.Dataset(feeds_in(folder / f"{calibrated_on}.npz")), feeds_in(folder / "inputs.npz")
     expected = outputs_of(model, feeds)
 
     def score(model, items):
@@ -111,7 +129,7 @@ def beside_nncf(folder, scratch):
     start = time.perf_counter()
     onnx.save(nncf.quantize(model, calibration), candidate := scratch / "int8.onnx")
     quantizing = time.perf_counter() - start
-    yield describe("NNCF's int8", candidate, folder)
+    yield describe(f"NNCF's int8, from {calibrated_on}.npz", candidate, folder, quantizing)
 
     at_first = score(onnx.load(candidate), range(len(feeds)))[0]
     for gain in GAINS_DB:
@@ -127,7 +145,7 @@ def beside_nncf(folder, scratch):
         reached = score(controlled, range(len(feeds)))[0]
         start = time.perf_counter()
         plan = tk.repair(reference, candidate, inputs=folder / "inputs.npz", min_snr=reached)
-        seconds = time.perf_counter() - start + quantizing
+        seconds = time.perf_counter() - start
         plan.save(scratch / "mixed.onnx")
         yield describe("NNCF's int8, then `repair` to the same", scratch / "mixed.onnx", folder, seconds)
 
@@ -136,7 +154,9 @@ if __name__ == "__main__":
     rows = []
     for name in sys.argv[2:] or ("minilm_2_layers", "resnet8", "resnet18"):
         with TemporaryDirectory() as scratch:
-            for row in (transformer if "minilm" in name else beside_nncf)(Path(sys.argv[1], name), Path(scratch)):
+            places = Path(sys.argv[1], name), Path(scratch)
+            jobs = (beside_nncf(*places, data) for data in ("calibration", "inputs"))
+            for row in transformer(*places) if "minilm" in name else chain.from_iterable(jobs):
                 rows.append(row)
                 print(*row, sep=" | ", file=sys.stderr)
     print(describe_machine(), end="\n\n")

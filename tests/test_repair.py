@@ -3,7 +3,6 @@
 import json
 import sys
 import zipfile
-from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,8 @@ from hypothesis import strategies as st
 from onnxruntime import quantization
 
 import tensorkind as tk
-from tensorkind.repairing.search import cheapest, ranking
+from tensorkind.repairing.forecast import Forecast
+from tensorkind.repairing.search import Trial, cheapest
 
 sys.path.append(str(Path(__file__).parent / "checking"))
 from small_models import model, normal, saved
@@ -239,15 +239,33 @@ def test_too_few_samples(deep):
         tk.repair(*deep[:2], inputs=DATA[0], min_snr=22)
 
 
-@given(st.lists(st.tuples(st.floats(0, 1), st.floats(0.01, 1)), min_size=1, max_size=8), st.floats(0, 2))
-def test_the_set_is_enough_and_none_of_it_is_needless(units, allowed):
-    harms, costs = zip(*units, strict=True)
+UNITS = st.lists(st.tuples(*[st.integers(0, 64)] * 3, st.integers(1, 64)), min_size=1, max_size=8)
 
-    def is_enough(kept):
-        return sum(harm for place, harm in enumerate(harms) if place not in kept) <= allowed
 
-    kept = cheapest(ranking(harms, costs, range(len(units))), frozenset(), costs, is_enough)
-    assert is_enough(kept) and not any(map(is_enough, combinations(kept, len(kept) - 1) if kept else ()))
+def chain(units, field):
+    """Each unit has a harm of its own, and shares a rounding with the next."""
+    harms = [(frozenset({place}), unit[field] / 64) for place, unit in enumerate(units)]
+    harms += [(frozenset({place, place + 1}), unit[2] / 64) for place, unit in enumerate(units[:-1])]
+    return Forecast(harms, [unit[3] for unit in units], frozenset(), range(len(units)))
+
+
+@given(UNITS, st.floats(0, 2))
+def test_a_forecast_is_met_and_none_of_its_set_is_needless(units, allowed):
+    forecast = chain(units, 0)
+    kept = forecast.cheapest(allowed)
+    assert forecast.loss(kept) <= allowed and all(forecast.loss(kept - {place}) > allowed for place in kept)
+    assert sorted(forecast.ranked) == list(range(len(units)))
+
+
+@given(UNITS, st.floats(0.01, 2), st.booleans())
+def test_runs_decide_however_wrong_the_forecast(units, allowed, is_distance_known):
+    truth = chain(units, 1)
+
+    def tried(kept):
+        return Trial(truth.loss(kept) <= allowed, truth.loss(kept) / allowed if is_distance_known else np.nan)
+
+    kept = cheapest(chain(units, 0), tried(frozenset()), tried, lambda _: True)
+    assert tried(kept).is_enough and not (kept and tried(kept - set(truth.by_cost(kept)[:1])).is_enough)
 
 
 def test_the_sum_in_a_mixed_model_does_not_turn_clipping_into_a_fault():

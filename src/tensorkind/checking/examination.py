@@ -158,7 +158,11 @@ def _worst_samples(plan: Plan, losses: Losses) -> list[Sample]:
 def _results_of(samples: Sequence[Sample], plan: Plan, sides: Sides) -> Seen:
     """Of as many of them as are worth keeping."""
     size = sum(value.nbytes for value in plan.first_results[0][0].values())
-    samples = samples[: _KEPT_OUTPUT_BYTES // max(size, 1) + 1]
+    return results_for(samples[: _KEPT_OUTPUT_BYTES // max(size, 1) + 1], plan, sides)
+
+
+def results_for(samples: Sequence[Sample], plan: Plan, sides: Sides) -> Seen:
+    """Both untouched models' outputs, which the plan may hold already."""
     later = [sample for sample in samples if sample.index >= len(plan.first_results)]
     known = dict(enumerate(plan.first_results)) | dict(
         zip((s.index for s in later), results_of(sides, later), strict=True)

@@ -17,7 +17,7 @@ from tensorkind.checking.measuring.choices import Form, choice_of
 from tensorkind.checking.measuring.output_loss import Watched
 from tensorkind.checking.measuring.precision import with_bodies
 from tensorkind.checking.measuring.ranges import holds_scores
-from tensorkind.checking.measuring.sampling import OpenSides, measure_outputs
+from tensorkind.checking.measuring.sampling import OpenSides, measure_outputs, results_of
 from tensorkind.checking.refusals import weighed_refusal
 from tensorkind.checking.request import Request, Stages
 from tensorkind.checking.sides.opening import Chosen, open_sides
@@ -51,7 +51,8 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def check(self, progress: Stages) -> Outcome:
+    def check(self, progress: Stages, *, kept_samples: int = 0) -> Outcome:
+        """With no more than `kept_samples`, the plan keeps both sides' outputs for all of them."""
         request, sides = self._request, self.sides
         try:
             plan = self._plan()
@@ -59,6 +60,9 @@ class Session:
             if outcome := weighed_refusal(sides, self._choices, self._signature, request, refusal):
                 return outcome
             raise
+        if plan.dataset.count <= kept_samples:
+            later = plan.dataset.samples(range(len(plan.first_results), plan.dataset.count))
+            plan = replace(plan, first_results=[*plan.first_results, *results_of(sides, later)])
         self.plan, self.watched = plan, (watched := self._watched(plan))
         jobs, advance = request.jobs or (1 if take_turns(sides) else max(1, CORES // 2)), progress("Comparing outputs")
         losses = measure_outputs(

@@ -18,8 +18,7 @@ from tensorkind.dtypes import SCALARS
 from tensorkind.numerics.compare import compare
 
 _TOTAL_LOSS = 1e6  # as a share of the signal; it stands for NaN and the like
-# Errors have a long tail, so a few samples more often understate them: passing needs twice this margin.
-_STANDARD_ERRORS, _FEWEST_TO_FORETELL = 3, 8
+_MOST_OCTAVES, _FINEST_OCTAVES = 14.9, 1 / 32  # 90 dB, to a fifth of a decibel
 
 
 @dataclass(frozen=True)
@@ -67,21 +66,14 @@ class Target:
         met = [judge_output(error, self.background, self.tolerance).verdict.passes for error in errors]
         return Fidelity(errors, sum(map(self._loss, errors)), met)
 
-    def foretell(
-        self, samples: Sequence[Sample], expected: Sequence[Values], actual: Sequence[Values], stretch: float
-    ) -> bool | None:
-        """Whether more samples would meet the target, if these few leave no doubt. A count of decisions always does."""
-        spread = 0.0
-        for pair in (watched.pair for watched in self.watched):
-            aligned = [pair.aligned(a[pair.names[0]], b[pair.names[1]]) for a, b in zip(expected, actual, strict=True)]
-            errors = [compare(*each).error_energy for each in aligned if each]
-            if self.is_counted or pair.coarser.is_exact or len(errors) < max(len(samples), _FEWEST_TO_FORETELL):
-                return None
-            spread = max(spread, float(np.std(errors) / (np.mean(errors) or 1)) / math.sqrt(len(errors)))
-        doubt = math.sqrt(1 + _STANDARD_ERRORS * spread)
-        if not self.measure(samples, expected, actual, stretch / doubt).is_met:
-            return False
-        return True if self.measure(samples, expected, actual, stretch * doubt**2).is_met else None
+    def allowed_loss(self, samples: Sequence[Sample], expected: Sequence[Values], actual: Sequence[Values]) -> float:
+        """At which errors like these would just meet the target. NaN if no share of them would."""
+        allowed, low, high = math.nan, -_MOST_OCTAVES, 1.0
+        while high - low > _FINEST_OCTAVES:
+            middle = (low + high) / 2
+            found = self.measure(samples, expected, actual, 2.0**middle)
+            allowed, low, high = (found.loss, middle, high) if found.is_met else (allowed, low, middle)
+        return allowed
 
     def error_energy(self, expected: Values, actual: Values) -> float:
         """Of one sample; infinite if an output has lost its shape or its numbers."""

@@ -33,6 +33,15 @@ class Batch:
     known: OrderedDict[tuple[bool, ...], list[Live]] = field(default_factory=OrderedDict)
 
 
+@dataclass(frozen=True)
+class Change:
+    """To one unit in float."""
+
+    place: int
+    constants: Constants = field(default_factory=dict)
+    rounded: Pair | None = None  # what it writes is stored as the candidate would store it
+
+
 class Mixture:
     """The units lie in fixed blocks, so that a change to one unit loads no more than the pieces of its block."""
 
@@ -81,25 +90,23 @@ class Mixture:
                 changes[[self._written.get(names, 0), last + 1]] += example[names[0]].nbytes * np.array([1, -1])
         return int(changes.cumsum().max())
 
-    def outputs(
-        self, in_float: Collection[int], batch: Batch, changed: tuple[int, Constants] | None = None
-    ) -> list[Values]:
-        """As the candidate stores them. `changed` gives one unit in float other constants."""
+    def outputs(self, in_float: Collection[int], batch: Batch, change: Change | None = None) -> list[Values]:
+        """As the candidate stores them."""
         choice = tuple(place in in_float for place in range(len(self._units)))
-        stretches = []
-        for _, run in groupby(range(len(choice)), lambda p: (choice[p], p // self._block, changed and p == changed[0])):
-            places = list(run)
-            stretches.append((places[0], places[-1] + 1))
-        unchanged = changed[0] if changed else len(choice)
-        start = max((end for _, end in stretches if end <= unchanged and choice[:end] in batch.known), default=0)
+        changed = change.place if change else len(choice)
+        start = max((len(known) for known in batch.known if known == choice[: min(len(known), changed)]), default=0)
         states = batch.known[choice[:start]] if start else [self._fed(sample) for sample in batch.samples]
         if start:
             batch.known.move_to_end(choice[:start])
-        for first, end in (stretch for stretch in stretches if stretch[0] >= start):
-            constants = changed[1] if changed and first == changed[0] else {}
-            states = self._stretch(REFERENCE if choice[first] else CANDIDATE, first, end, batch, states, constants)
-            if end <= unchanged and end % self._block == 0:
+        for _, run in groupby(range(start, len(choice)), lambda p: (choice[p], p // self._block, p == changed)):
+            first, *others = run
+            end, own = first + 1 + len(others), change if first == changed else None
+            side, constants = REFERENCE if choice[first] else CANDIDATE, own.constants if own else {}
+            states = self._stretch(side, first, end, batch, states, constants)
+            if first <= changed and not constants:
                 _remember(batch, choice[:end], states)
+            if pair := own and own.rounded:
+                states = [live | {pair.names: (CANDIDATE, _held_by(CANDIDATE, pair, live))} for live in states]
         return [{pair.candidate.name: self._output(pair, live) for pair in self._outputs} for live in states]
 
     def _output(self, pair: Pair, live: Live) -> Array:
@@ -125,9 +132,11 @@ class Mixture:
             if self._last_read.get(g.pair.names, 0) >= end
         ]
         later = [{names: v for names, v in live.items() if self._last_read.get(names, 0) >= end} for live in states]
-        at_once = _SENT_BYTES // max(self.peak_bytes, 1) + 1
         if not writes:
             return later
+        example = self._structures[side].example
+        size = sum(example[pair.names[side]].nbytes for pair in (*reads, *writes) if pair.names[side] in example)
+        at_once = _SENT_BYTES // max(size, 1) + 1
         with ExitStack() as stack:
             run = self._program(side, (first, end), reads, writes, constants, stack)
             for part in (slice(start, start + at_once) for start in range(0, len(states), at_once)):

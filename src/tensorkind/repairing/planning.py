@@ -1,6 +1,7 @@
 """From a checked pair to the operators to keep in float."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorkind.checking.check import chosen_sides
+from tensorkind.checking.examination import results_for
 from tensorkind.checking.inputs.planning import Plan
 from tensorkind.checking.inspection.inspect import Inspection
 from tensorkind.checking.measuring.precision import lineages
@@ -17,21 +19,24 @@ from tensorkind.checking.record import files_read
 from tensorkind.checking.request import Request, Stages, unseen
 from tensorkind.checking.results import Result, TensorRange
 from tensorkind.checking.session import Session
-from tensorkind.checking.sides.protocol import REFERENCE, Sides, Values, kept_outputs
+from tensorkind.checking.sides.protocol import REFERENCE, Sample, Values
 from tensorkind.errors import InputError
 from tensorkind.files.outputs import refuse_overwrite
 from tensorkind.repairing.fidelity import Fidelity, Target
-from tensorkind.repairing.harm import Harm, harms_of
-from tensorkind.repairing.mixture import Batch, Constants, Mixture
+from tensorkind.repairing.forecast import Forecast, Kept, Remedies
+from tensorkind.repairing.harm import Harm, LossOf, harms_of, remedies
+from tensorkind.repairing.mixture import Batch, Change, Mixture
 from tensorkind.repairing.results import OperatorHarm, Repair, TradeOff
-from tensorkind.repairing.search import Kept, cheapest, ranking
+from tensorkind.repairing.search import Trial, cheapest
 from tensorkind.repairing.units import Unit, costs_of, units_of, usable_pairs, widened
 from tensorkind.repairing.writing import Recipe, check_output, recipe_of
 
 # An SNR settles to a fraction of a decibel in this many samples; a share of decisions needs more.
 _SAMPLES, _DECISIONS = 32, 256
-_FEW_SAMPLES = 8  # settle most tries
-_STRATUM = 3  # harm is measured on so many of the worst samples, where clipping shows, and as many of the others
+# Harm is measured on so many of the worst samples, where clipping shows, and as many of the others: on more while that
+# takes under a second, which is about so many multiplications.
+_FEWEST_IN_A_STRATUM, _MOST_IN_A_STRATUM, _HARM_ARITHMETIC = 3, 8, 1 << 34
+_SURELY_MORE = 1.5  # a few samples tell a loss to within this factor
 _BATCH_BYTES = 1 << 28
 _ROOM = 10 ** (0.5 / 20)  # the search aims half a decibel above the target, so that other samples meet it too
 _WASTED_RANGE = 16  # a range this many times the real one leaves half of 8 bits unused
@@ -52,7 +57,7 @@ def plan_repair(
             check_output(model, graphs, request)
         if page:
             refuse_overwrite(page, *files_read(graphs, request.feeding))
-        outcome = session.check(progress)
+        outcome = session.check(progress, kept_samples=2 * _SAMPLES)
         for output in outcome.result.outputs:
             if output.candidate is None or not outcome.inspection:
                 raise InputError(
@@ -75,15 +80,21 @@ class _Planner:
         bits = min(found.precision for side in self._sides for found in lineages(side.graph).values())
         watched = [each for each in session.watched if each.pair in outputs]
         self._target = Target.of(watched, request.tolerance, bits, is_invented=plan.dataset.is_invented)
-        self._searched, self._held_out = self._batches(plan)
-        self._few = Batch(self._searched.samples[:: -(-len(self._searched.samples) // _FEW_SAMPLES)])
-        self._expected = _expected(self._sides, [self._searched, self._held_out])
+        samples = self._samples(plan)
+        self._untouched = dict(zip((s.index for s in samples), results_for(samples, plan, self._sides), strict=True))
+        for side in self._sides:
+            side.unload()
+        # Errors have a long tail, so the samples are dealt out from the worst down, and both halves get their share.
+        samples.sort(key=lambda s: -self._target.error_energy(*self._untouched[s.index]))
+        self._searched, self._held_out = (
+            Batch([s for rank, s in enumerate(samples) if rank % 4 in turns]) for turns in ((0, 3), (1, 2))
+        )
 
     def close(self) -> None:
         self._mixture.close()
 
-    def _batches(self, plan: Plan) -> tuple[Batch, Batch]:
-        """Alternate samples from all through the data, which may be sorted by class."""
+    def _samples(self, plan: Plan) -> list[Sample]:
+        """From all through the data, which may be sorted by class."""
         dataset = plan.dataset
         if dataset.count < 2:
             raise InputError(
@@ -99,13 +110,17 @@ class _Planner:
         self._mixture.has_one_shape = all(
             v.shape == example[n].shape for s in samples for n, v in s.feeds[REFERENCE].items()
         )
-        return Batch(samples[::2]), Batch(samples[1::2])
+        return samples
 
-    def _fidelity(
-        self, kept: Kept, batch: Batch, room: float = 1.0, changed: tuple[int, Constants] | None = None
-    ) -> Fidelity:
-        expected = [self._expected[sample.index] for sample in batch.samples]
-        return self._target.measure(batch.samples, expected, self._mixture.outputs(kept, batch, changed), room)
+    def _fidelity(self, kept: Kept, batch: Batch, room: float = 1.0, change: Change | None = None) -> Fidelity:
+        return self._target.measure(*self._results(kept, batch, change), room)
+
+    def _results(
+        self, kept: Kept, batch: Batch, change: Change | None = None
+    ) -> tuple[Sequence[Sample], list[Values], list[Values]]:
+        expected, at_first = ([self._untouched[s.index][side] for s in batch.samples] for side in (0, 1))
+        is_mixed = kept or self._mixture.widened
+        return batch.samples, expected, self._mixture.outputs(kept, batch, change) if is_mixed else at_first
 
     def _widen_outputs(self) -> None:
         """Those whose own type or scale loses too much, whatever comes before it."""
@@ -119,36 +134,44 @@ class _Planner:
             watched = [replace(w, pair=widened(w.pair)) if w.pair.names in narrow else w for w in target.watched]
             self._target, self._mixture.widened = replace(target, watched=watched), narrow
 
-    def _strata(self) -> list[tuple[float, Batch]]:
-        """A few samples that stand for all the searched ones, each batch with the share that it stands for."""
-        samples, actual = self._searched.samples, self._mixture.outputs((), self._searched)
-        errors = [self._target.error_energy(self._expected[s.index], a) for s, a in zip(samples, actual, strict=True)]
-        worst, others = np.split(np.argsort(errors)[::-1], [_STRATUM])
-        middles = [part[len(part) // 2] for part in np.array_split(others, _STRATUM) if len(part)]
-        return [
-            (len(among) / len(samples), Batch([samples[place] for place in chosen]))
-            for among, chosen in ((worst, list(worst)), (others, middles))
-            if chosen
-        ]
+    def _estimator(self, batch: Batch) -> LossOf:
+        """A batch's loss, from a few samples that stand for all."""
+        affordable = _HARM_ARITHMETIC // max(len(self._units) * sum(unit.arithmetic for unit in self._units), 1)
+        size = min(max(affordable, _FEWEST_IN_A_STRATUM), _MOST_IN_A_STRATUM)
+        worst, others = batch.samples[:size], batch.samples[size:]
+        middles = [others[part[len(part) // 2]] for part in np.array_split(range(len(others)), size) if len(part)]
+        few = Batch([*worst, *middles])
+        strata = [(slice(size), len(worst)), (slice(size, None), len(others))][: 1 + bool(others)]
+
+        def loss_of(kept: Kept, change: Change | None) -> float:
+            samples, expected, actual = self._results(kept, few, change)
+            losses = (n * self._target.measure(samples[part], expected[part], actual[part]).loss for part, n in strata)
+            return sum(losses) / len(batch.samples)
+
+        return loss_of
 
     def planned(self, check: Result) -> tuple[Repair, Recipe | None]:
         units, structures = self._units, self._inspection.structures
         if not check.ok:
             self._widen_outputs()
-        wide, strata = self._mixture.widened, self._strata()
-        harms = harms_of(
-            units,
-            structures,
-            lambda kept, changed: sum(w * self._fidelity(kept, batch, changed=changed).loss for w, batch in strata),
-            self._progress("Ranking by harm"),
-        )
+        wide, estimate = self._mixture.widened, self._estimator(self._searched)
+        harms = harms_of(units, structures, estimate, self._progress("Ranking by harm"))
         required = frozenset(
             p for p, u in enumerate(units) if u.is_faulty or any(g.pair.names in wide for g in u.groups)
         )
-        open_ = [place for place, unit in enumerate(units) if not unit.is_same and place not in required]
-        ranked = ranking([harm.total for harm in harms], self._costs, open_)
-        held_out = cache(lambda kept: self._fidelity(kept, self._held_out))
-        kept, notes = (frozenset[int](), []) if check.ok else self._search(ranked, required, held_out)
+        optional = [place for place, unit in enumerate(units) if not unit.is_same and place not in required]
+        forecast = Forecast(known := list(remedies(units, harms)), self._costs, required, optional)
+        held_out, notes = cache(lambda kept: self._fidelity(kept, self._held_out)), []
+        kept = frozenset[int]() if check.ok else self._search(forecast, self._searched, estimate, _ROOM)
+        if kept is None:
+            kept = self._search(forecast, self._searched, estimate, 1.0)
+        if not check.ok and kept is not None and not held_out(kept).is_met:
+            is_other_harm = held_out(kept).loss > _SURELY_MORE**2 * estimate(kept, None)
+            kept = self._extended(kept, known, optional, is_other_harm=is_other_harm)
+            notes.append(
+                "The first set missed the target on the held-out samples, so those had a say in what was added to it."
+            )
+        ranked = forecast.ranked
         # What is the same on both sides is the reference's already.
         is_whole = kept is None or (bool(ranked) and kept.issuperset(ranked)) or len(kept) == len(units) > 0
         chosen = required.union(ranked) if kept is None else kept
@@ -183,29 +206,31 @@ class _Planner:
         in_float = {group.pair.names for place in kept for group in units[place].groups}
         return repair, None if is_whole else recipe_of(self._request, self._sides, structures, pairs, in_float)
 
-    def _search(
-        self, ranked: Sequence[int], required: Kept, held_out: Callable[[Kept], Fidelity]
-    ) -> tuple[Kept | None, list[str]]:
+    def _search(self, forecast: Forecast, batch: Batch, estimate: LossOf, room: float) -> Kept | None:
         advance, tries = self._progress("Searching"), count(1)
+        results = self._results(forecast.required, batch)
+        allowed = self._target.allowed_loss(*results)
+
+        def trial_of(found: Fidelity) -> Trial:
+            return Trial(found.is_met, found.loss / allowed if allowed else math.nan)
 
         @cache
-        def is_enough(kept: Kept, room: float = _ROOM) -> bool:
-            done = next(tries)
-            advance(done, done + len(kept) + 1)  # about one more try for each that is still in doubt
-            few = self._few
-            expected = [self._expected[sample.index] for sample in few.samples]
-            foretold = self._target.foretell(few.samples, expected, self._mixture.outputs(kept, few), room)
-            return self._fidelity(kept, self._searched, room).is_met if foretold is None else foretold
+        def tried(kept: Kept) -> Trial:
+            advance(done := next(tries), done + 1)
+            return trial_of(self._fidelity(kept, batch, room))
 
-        kept = cheapest(ranked, required, self._costs, is_enough)
-        if kept is None:
-            kept = cheapest(ranked, required, self._costs, lambda kept: is_enough(kept, 1.0))
-        self._searched.known.clear()
-        if kept is None or held_out(kept).is_met:
-            return kept, []
-        further = [place for place in ranked if place not in kept]
-        note = "The first set missed the target on the held-out samples, so those had a say in what was added to it."
-        return cheapest(further, kept, self._costs, lambda kept: held_out(kept).is_met), [note]
+        start = trial_of(self._target.measure(*results, room))
+        kept = cheapest(forecast, start, tried, lambda kept: not estimate(kept, None) > _SURELY_MORE * allowed)
+        batch.known.clear()
+        return kept
+
+    def _extended(self, kept: Kept, known: Remedies, optional: Sequence[int], *, is_other_harm: bool) -> Kept | None:
+        """With what the held-out samples need. They may be harmed by other units than the searched ones were."""
+        units, estimate = self._units, self._estimator(self._held_out)
+        if is_other_harm:
+            theirs = harms_of(units, self._inspection.structures, estimate, self._progress("Ranking by harm"))
+            known = [*known, *remedies(units, theirs)]
+        return self._search(Forecast(known, self._costs, kept, optional), self._held_out, estimate, 1.0)
 
     def _rows(self, chosen: Kept, required: Kept, ranked: Sequence[int]) -> list[Kept]:
         """The candidate, the chosen set, and one with about half and one with about twice its cost."""
@@ -265,13 +290,6 @@ class _Planner:
                 is_faulty=unit.is_faulty,
                 is_kept=place in kept,
             )
-
-
-def _expected(sides: Sides, batches: Sequence[Batch]) -> dict[int, Values]:
-    samples = [sample for batch in batches for sample in batch.samples]
-    results = kept_outputs(sides[REFERENCE], samples)
-    sides[REFERENCE].unload()
-    return {sample.index: values for sample, values in zip(samples, results, strict=True)}
 
 
 def _bad_ranges(check: Result, kept: Sequence[Unit]) -> tuple[TensorRange, ...]:

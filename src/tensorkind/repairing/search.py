@@ -1,49 +1,50 @@
-"""Finds a cheap set of units that meets the target. Harm is not additive, so every set is tried, not predicted."""
+"""Finds a cheap set of units that meets the target. Harm is not additive, so a forecast proposes and runs decide."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Collection, Sequence
-from itertools import accumulate
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
-Kept = frozenset[int]
-_SWAPS = 2  # the costliest few make up most of a set's cost
+from tensorkind.repairing.forecast import Forecast, Kept
+
+_MOST_REFINEMENTS = 4  # each costs a run, and the forecast is soon as near as the samples let it be
+_BLIND_STEP = 4.0  # of the loss, while it is not known how far away the target is
+_DOUBTED = 3  # the costliest few make up most of a set's cost, so each has to show that it is needed
 
 
-def ranking(harms: Sequence[float], costs: Sequence[float], among: Collection[int]) -> list[int]:
-    """Those that do the most harm for their cost first."""
-    return sorted(among, key=lambda place: (-harms[place] / costs[place], costs[place]))
+@dataclass(frozen=True)
+class Trial:
+    is_enough: bool
+    excess: float  # its loss over that which the target allows; NaN if that is not known
 
 
 def cheapest(
-    ranked: Sequence[int], required: Kept, costs: Sequence[float], is_enough: Callable[[Kept], bool]
+    forecast: Forecast, start: Trial, tried: Callable[[Kept], Trial], may_do: Callable[[Kept], bool]
 ) -> Kept | None:
-    """None if even all of them are not enough."""
-    kept = _first_enough(ranked, required, is_enough)
-    if kept is None:
-        return None
-    kept = _without_needless(kept, [place for place in reversed(ranked) if place in kept], is_enough)
-    for _ in range(_SWAPS):
-        if not (optional := kept - required):
+    """None if even all units are not enough. `start` is the required ones' trial; `may_do` rules sets out cheaply."""
+    kept, trial = forecast.required, start
+    best, meeting, failing, refinements = kept if trial.is_enough else None, 0.0, math.inf, 0
+    while best != forecast.required and refinements < _MOST_REFINEMENTS:
+        loss = forecast.loss(kept)
+        meeting, failing = (max(meeting, loss), failing) if trial.is_enough else (meeting, min(failing, loss))
+        if not failing:  # what is missing was not seen alone
+            best = best or (forecast.everything if tried(forecast.everything).is_enough else None)
+            return best and _without_needless(best, forecast.by_cost(best), lambda each: tried(each).is_enough)
+        budget = loss / trial.excess if trial.excess > 0 else math.nan
+        if not meeting < budget < failing:
+            budget = math.sqrt(meeting * failing) or failing / _BLIND_STEP
+        kept = forecast.cheapest(budget)
+        if best is not None and forecast.cost(kept) >= forecast.cost(best):
             break
-        costliest = max(optional, key=costs.__getitem__)
-        others = [place for place in ranked if place not in kept and costs[place] < costs[costliest]]
-        affordable = others[: bisect_left(list(accumulate(costs[place] for place in others)), costs[costliest])]
-        if not affordable or (swapped := _first_enough(affordable, kept - {costliest}, is_enough)) is None:
-            break
-        kept = _without_needless(swapped, [place for place in reversed(ranked) if place in swapped], is_enough)
-    return kept
+        if (trial := tried(kept)).is_enough:
+            best = kept
+        refinements += best is not None
+    assert best is not None
+    for place in forecast.by_cost(best)[:_DOUBTED]:
+        best = _without_needless(best, [place], lambda each: may_do(each) and tried(each).is_enough)
+    return best
 
 
-def _first_enough(ranked: Sequence[int], base: Kept, is_enough: Callable[[Kept], bool]) -> Kept | None:
-    if is_enough(base):
-        return base
-    if not is_enough(base.union(ranked)):
-        return None
-    return base.union(
-        ranked[: bisect_left(range(len(ranked)), True, 1, key=lambda n: is_enough(base.union(ranked[:n])))]
-    )
-
-
-def _without_needless(kept: Kept, doubted: Sequence[int], is_enough: Callable[[Kept], bool]) -> Kept:
+def _without_needless(kept: Kept, doubted: list[int], is_enough: Callable[[Kept], bool]) -> Kept:
     """Drops as many at once as it can, the first of `doubted` first."""
     if not doubted:
         return kept

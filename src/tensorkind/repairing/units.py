@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tensorkind.checking.inspection.findings import Finding
 from tensorkind.checking.inspection.inspect import Inspection
 from tensorkind.checking.judging.status import Status
 from tensorkind.checking.measuring.constants import operators_behind
 from tensorkind.checking.pairing.groups import Group, groups_of
-from tensorkind.checking.pairing.pairs import Pair
+from tensorkind.checking.pairing.pairs import Names, Pair
 from tensorkind.checking.pairing.structure import Structure
 from tensorkind.models.graph import PRODUCTS, TRANSPARENT, Operator
 
@@ -21,6 +22,12 @@ class Unit:
     arithmetic: int  # the products, and other values, that it computes for one sample
     is_faulty: bool
     is_same: bool  # on both sides, so that there is nothing to gain
+    is_plain: bool  # it rounds nothing but its weights and the tensors that it shares with other units
+    has_weights: bool
+
+    @property
+    def reads(self) -> set[Names]:
+        return {read.names for group in self.groups for read in group.reads}
 
     @property
     def group(self) -> Group:
@@ -56,17 +63,25 @@ def units_of(inspection: Inspection, pairs: Sequence[Pair]) -> list[Unit]:
         ours, theirs = (
             s.graph.weight_bytes(operators_behind(s, span)) for s, span in zip(structures, group.spans, strict=True)
         )
-        is_exact = finding is not None and finding.status is Status.EXACT and finding.group.key == group.key
+        finding = finding if finding and finding.group.key == group.key else None
+        ends = (group.pair, *group.reads)
         units.append(
             Unit(
                 groups,
                 max(ours - theirs, 0),
                 sum(_arithmetic(structures[0], operator, group) for operator in group.spans[0].operators),
                 any(name in faults for operator in group.spans[1].operators for name in operator.outputs),
-                is_exact and all(p.is_plain for p in (group.pair, *group.reads)),
+                finding is not None and finding.status is Status.EXACT and all(pair.is_plain for pair in ends),
+                finding is not None and _is_plain(finding) and all(p.candidate.encoding.step for p in ends),
+                finding is None or finding.has_weights or bool(finding.constants),
             )
         )
     return units
+
+
+def _is_plain(finding: Finding) -> bool:
+    rounding = finding.rounding
+    return finding.status.is_healthy and not (rounding.rounds_inside or rounding.is_approximated or rounding.jumps)
 
 
 def _arithmetic(structure: Structure, operator: Operator, group: Group) -> int:
