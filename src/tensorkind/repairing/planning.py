@@ -36,7 +36,7 @@ _SAMPLES, _DECISIONS = 32, 256
 # Harm is measured on so many of the worst samples, where clipping shows, and as many of the others: on more while that
 # takes under a second, which is about so many multiplications.
 _FEWEST_IN_A_STRATUM, _MOST_IN_A_STRATUM, _HARM_ARITHMETIC = 3, 8, 1 << 34
-_SURELY_MORE = 1.5  # a few samples tell a loss to within this factor
+_OTHER_HARM = 2.0  # two halves of the samples lose more alike than by this factor, if the same units harm them
 _BATCH_BYTES = 1 << 28
 _ROOM = 10 ** (0.5 / 20)  # the search aims half a decibel above the target, so that other samples meet it too
 _WASTED_RANGE = 16  # a range this many times the real one leaves half of 8 bits unused
@@ -84,11 +84,10 @@ class _Planner:
         self._untouched = dict(zip((s.index for s in samples), results_for(samples, plan, self._sides), strict=True))
         for side in self._sides:
             side.unload()
-        # Errors have a long tail, so the samples are dealt out from the worst down, and both halves get their share.
-        samples.sort(key=lambda s: -self._target.error_energy(*self._untouched[s.index]))
-        self._searched, self._held_out = (
-            Batch([s for rank, s in enumerate(samples) if rank % 4 in turns]) for turns in ((0, 3), (1, 2))
-        )
+        # Errors have a long tail, so each half gets one of the two worst samples, one of the next two, and so on.
+        samples.sort(key=lambda sample: -self._target.error_energy(*self._untouched[sample.index]))
+        twos = [sorted(samples[at : at + 2], key=lambda sample: sample.index) for at in range(0, len(samples), 2)]
+        self._searched, self._held_out = (Batch([two[half] for two in twos if two[half:]]) for half in (0, 1))
 
     def close(self) -> None:
         self._mixture.close()
@@ -166,7 +165,7 @@ class _Planner:
         if kept is None:
             kept = self._search(forecast, self._searched, estimate, 1.0)
         if not check.ok and kept is not None and not held_out(kept).is_met:
-            is_other_harm = held_out(kept).loss > _SURELY_MORE**2 * estimate(kept, None)
+            is_other_harm = held_out(kept).loss > _OTHER_HARM * estimate(kept, None)
             kept = self._extended(kept, known, optional, is_other_harm=is_other_harm)
             notes.append(
                 "The first set missed the target on the held-out samples, so those had a say in what was added to it."
@@ -217,10 +216,13 @@ class _Planner:
         @cache
         def tried(kept: Kept) -> Trial:
             advance(done := next(tries), done + 1)
-            return trial_of(self._fidelity(kept, batch, room))
+            trial = trial_of(self._fidelity(kept, batch, room))
+            if trial.is_enough and batch is not self._searched:  # keeping more may also lose more
+                return replace(trial, is_enough=self._fidelity(kept, self._searched).is_met)
+            return trial
 
         start = trial_of(self._target.measure(*results, room))
-        kept = cheapest(forecast, start, tried, lambda kept: not estimate(kept, None) > _SURELY_MORE * allowed)
+        kept = cheapest(forecast, start, tried, cache(lambda kept: estimate(kept, None)))
         batch.known.clear()
         return kept
 

@@ -9,6 +9,7 @@ from tensorkind.repairing.forecast import Forecast, Kept
 _MOST_REFINEMENTS = 4  # each costs a run, and the forecast is soon as near as the samples let it be
 _BLIND_STEP = 4.0  # of the loss, while it is not known how far away the target is
 _DOUBTED = 3  # the costliest few make up most of a set's cost, so each has to show that it is needed
+_SURELY_MORE = 1.15  # the same few samples tell how two like sets compare to within this factor
 
 
 @dataclass(frozen=True)
@@ -18,29 +19,33 @@ class Trial:
 
 
 def cheapest(
-    forecast: Forecast, start: Trial, tried: Callable[[Kept], Trial], may_do: Callable[[Kept], bool]
+    forecast: Forecast, start: Trial, tried: Callable[[Kept], Trial], estimate: Callable[[Kept], float]
 ) -> Kept | None:
-    """None if even all units are not enough. `start` is the required ones' trial; `may_do` rules sets out cheaply."""
-    kept, trial = forecast.required, start
-    best, meeting, failing, refinements = kept if trial.is_enough else None, 0.0, math.inf, 0
-    while best != forecast.required and refinements < _MOST_REFINEMENTS:
-        loss = forecast.loss(kept)
-        meeting, failing = (max(meeting, loss), failing) if trial.is_enough else (meeting, min(failing, loss))
-        if not failing:  # what is missing was not seen alone
-            best = best or (forecast.everything if tried(forecast.everything).is_enough else None)
-            return best and _without_needless(best, forecast.by_cost(best), lambda each: tried(each).is_enough)
+    """None if even all units are not enough. `start` is the required ones' trial; `estimate` is a quicker loss."""
+    if start.is_enough:
+        return forecast.required
+    best, trial, failing, meeting, refinements = None, start, forecast.loss(forecast.required), 0.0, 0
+    loss = failing
+    while failing and refinements < _MOST_REFINEMENTS:
         budget = loss / trial.excess if trial.excess > 0 else math.nan
         if not meeting < budget < failing:
             budget = math.sqrt(meeting * failing) or failing / _BLIND_STEP
-        kept = forecast.cheapest(budget)
+        loss = forecast.loss(kept := forecast.cheapest(budget))
         if best is not None and forecast.cost(kept) >= forecast.cost(best):
-            break
-        if (trial := tried(kept)).is_enough:
-            best = kept
+            meeting, trial = budget, Trial(True, math.nan)
+        elif (trial := tried(kept)).is_enough:
+            best, meeting = kept, budget
+        else:
+            failing = loss
         refinements += best is not None
-    assert best is not None
+    if best is None:  # what is missing did no harm alone
+        if not tried(best := forecast.everything).is_enough:
+            return None
+        return _without_needless(best, forecast.by_cost(best), lambda kept: tried(kept).is_enough)
     for place in forecast.by_cost(best)[:_DOUBTED]:
-        best = _without_needless(best, [place], lambda each: may_do(each) and tried(each).is_enough)
+        fewer = best - {place}
+        is_hopeless = tried(best).excess * estimate(fewer) > _SURELY_MORE * estimate(best) > 0
+        best = fewer if not is_hopeless and tried(fewer).is_enough else best
     return best
 
 
