@@ -264,7 +264,7 @@ def test_runs_decide_however_wrong_the_forecast(units, allowed, is_distance_know
     def tried(kept):
         return Trial(truth.loss(kept) <= allowed, truth.loss(kept) / allowed if is_distance_known else np.nan)
 
-    kept = cheapest(chain(units, 0), tried(frozenset()), tried, truth.loss)
+    kept = cheapest(chain(units, 0), tried, truth.loss)
     assert tried(kept).is_enough and not (kept and tried(kept - set(truth.by_cost(kept)[:1])).is_enough)
 
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cache
-from itertools import count
+from functools import cache, partial
+from itertools import accumulate, count, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -23,20 +23,17 @@ from tensorkind.checking.sides.protocol import REFERENCE, Sample, Values
 from tensorkind.errors import InputError
 from tensorkind.files.outputs import refuse_overwrite
 from tensorkind.repairing.fidelity import Fidelity, Target
-from tensorkind.repairing.forecast import Forecast, Kept, Remedies
+from tensorkind.repairing.forecast import Forecast, Kept
 from tensorkind.repairing.harm import Harm, LossOf, harms_of, remedies
 from tensorkind.repairing.mixture import Batch, Change, Mixture
 from tensorkind.repairing.results import OperatorHarm, Repair, TradeOff
 from tensorkind.repairing.search import Trial, cheapest
+from tensorkind.repairing.strata import Stratum, halves_of, strata_of
 from tensorkind.repairing.units import Unit, costs_of, units_of, usable_pairs, widened
 from tensorkind.repairing.writing import Recipe, check_output, recipe_of
 
 # An SNR settles to a fraction of a decibel in this many samples; a share of decisions needs more.
 _SAMPLES, _DECISIONS = 32, 256
-# Harm is measured on so many of the worst samples, where clipping shows, and as many of the others: on more while that
-# takes under a second, which is about so many multiplications.
-_FEWEST_IN_A_STRATUM, _MOST_IN_A_STRATUM, _HARM_ARITHMETIC = 3, 8, 1 << 34
-_OTHER_HARM = 2.0  # two halves of the samples lose more alike than by this factor, if the same units harm them
 _BATCH_BYTES = 1 << 28
 _ROOM = 10 ** (0.5 / 20)  # the search aims half a decibel above the target, so that other samples meet it too
 _WASTED_RANGE = 16  # a range this many times the real one leaves half of 8 bits unused
@@ -84,10 +81,8 @@ class _Planner:
         self._untouched = dict(zip((s.index for s in samples), results_for(samples, plan, self._sides), strict=True))
         for side in self._sides:
             side.unload()
-        # Errors have a long tail, so each half gets one of the two worst samples, one of the next two, and so on.
-        samples.sort(key=lambda sample: -self._target.error_energy(*self._untouched[sample.index]))
-        twos = [sorted(samples[at : at + 2], key=lambda sample: sample.index) for at in range(0, len(samples), 2)]
-        self._searched, self._held_out = (Batch([two[half] for two in twos if two[half:]]) for half in (0, 1))
+        errors = [self._target.error_energy(*self._untouched[sample.index]) for sample in samples]
+        self._searched, self._held_out = (Batch([samples[place] for place in half]) for half in halves_of(errors))
 
     def close(self) -> None:
         self._mixture.close()
@@ -133,43 +128,48 @@ class _Planner:
             watched = [replace(w, pair=widened(w.pair)) if w.pair.names in narrow else w for w in target.watched]
             self._target, self._mixture.widened = replace(target, watched=watched), narrow
 
-    def _estimator(self, batch: Batch) -> LossOf:
-        """A batch's loss, from a few samples that stand for all."""
-        affordable = _HARM_ARITHMETIC // max(len(self._units) * sum(unit.arithmetic for unit in self._units), 1)
-        size = min(max(affordable, _FEWEST_IN_A_STRATUM), _MOST_IN_A_STRATUM)
-        worst, others = batch.samples[:size], batch.samples[size:]
-        middles = [others[part[len(part) // 2]] for part in np.array_split(range(len(others)), size) if len(part)]
-        few = Batch([*worst, *middles])
-        strata = [(slice(size), len(worst)), (slice(size, None), len(others))][: 1 + bool(others)]
+    def _strata(self, kept: Kept, batch: Batch) -> tuple[Stratum, Stratum]:
+        """Those samples that this mix serves worst, and a few that stand for the others."""
+        _, expected, actual = self._results(kept, batch)
+        work = len(self._units) * sum(unit.arithmetic for unit in self._units)
+        return strata_of(batch.samples, list(map(self._target.error_energy, expected, actual)), work)
+
+    def _estimator(self, *strata: Stratum) -> LossOf:
+        few = Batch([sample for stratum in strata for sample in stratum.samples])
+        ends = list(accumulate((len(stratum.samples) for stratum in strata), initial=0))
+        parts = [(s.share, slice(*span)) for s, span in zip(strata, pairwise(ends), strict=True) if s.samples]
 
         def loss_of(kept: Kept, change: Change | None) -> float:
             samples, expected, actual = self._results(kept, few, change)
-            losses = (n * self._target.measure(samples[part], expected[part], actual[part]).loss for part, n in strata)
-            return sum(losses) / len(batch.samples)
+            return sum(share * self._target.measure(samples[at], expected[at], actual[at]).loss for share, at in parts)
 
         return loss_of
+
+    def _ranked(self, *strata: Stratum) -> list[Harm]:
+        structures = self._inspection.structures
+        return harms_of(self._units, structures, self._estimator(*strata), self._progress("Ranking by harm"))
 
     def planned(self, check: Result) -> tuple[Repair, Recipe | None]:
         units, structures = self._units, self._inspection.structures
         if not check.ok:
             self._widen_outputs()
-        wide, estimate = self._mixture.widened, self._estimator(self._searched)
-        harms = harms_of(units, structures, estimate, self._progress("Ranking by harm"))
+        wide, strata = self._mixture.widened, self._strata(frozenset(), self._searched)
+        harms = self._ranked(*strata)
         required = frozenset(
             p for p, u in enumerate(units) if u.is_faulty or any(g.pair.names in wide for g in u.groups)
         )
         optional = [place for place, unit in enumerate(units) if not unit.is_same and place not in required]
-        forecast = Forecast(known := list(remedies(units, harms)), self._costs, required, optional)
-        held_out, notes = cache(lambda kept: self._fidelity(kept, self._held_out)), []
-        kept = frozenset[int]() if check.ok else self._search(forecast, self._searched, estimate, _ROOM)
-        if kept is None:
-            kept = self._search(forecast, self._searched, estimate, 1.0)
-        if not check.ok and kept is not None and not held_out(kept).is_met:
-            is_other_harm = held_out(kept).loss > _OTHER_HARM * estimate(kept, None)
-            kept = self._extended(kept, known, optional, is_other_harm=is_other_harm)
-            notes.append(
-                "The first set missed the target on the held-out samples, so those had a say in what was added to it."
-            )
+        known, searched, tested, notes = list(remedies(units, harms)), self._searched, self._held_out, []
+        forecast = Forecast(known, self._costs, required, optional)
+        kept = frozenset[int]() if check.ok else self._search(forecast, searched, strata)
+        measured = cache(self._fidelity)
+        if not check.ok and kept is not None and not measured(kept, tested).is_met:
+            tail, _ = self._strata(kept, tested)
+            known += remedies(units, self._ranked(tail)) if tail.samples else ()
+            searched = tested = Batch([*searched.samples, *tested.samples])
+            forecast = Forecast(known, self._costs, required, optional)
+            kept = self._search(forecast, searched, (*strata, tail))
+            notes.append("The first set missed the target on the held-out samples, so the search took those in too.")
         ranked = forecast.ranked
         # What is the same on both sides is the reference's already.
         is_whole = kept is None or (bool(ranked) and kept.issuperset(ranked)) or len(kept) == len(units) > 0
@@ -178,7 +178,7 @@ class _Planner:
         advance = self._progress("Testing on other samples")
         trade_offs = []
         for row in rows:
-            trade_offs.append(self._trade_off(row, held_out(row), is_chosen=row == chosen and not is_whole))
+            trade_offs.append(self._trade_off(row, measured(row, tested), is_chosen=row == chosen and not is_whole))
             advance(len(trade_offs), len(rows))
         kept = frozenset() if is_whole else chosen
         described = tuple(self._harms(harms, kept))
@@ -196,8 +196,8 @@ class _Planner:
             harms=described,
             trade_offs=tuple(trade_offs),
             recalibrate=_bad_ranges(check, [units[place] for place in chosen]),
-            search_samples=len(self._searched.samples),
-            held_out_samples=len(self._held_out.samples),
+            search_samples=len(searched.samples),
+            held_out_samples=0 if tested is searched else len(tested.samples),
             check=check,
             notes=tuple(notes),
         )
@@ -205,34 +205,23 @@ class _Planner:
         in_float = {group.pair.names for place in kept for group in units[place].groups}
         return repair, None if is_whole else recipe_of(self._request, self._sides, structures, pairs, in_float)
 
-    def _search(self, forecast: Forecast, batch: Batch, estimate: LossOf, room: float) -> Kept | None:
-        advance, tries = self._progress("Searching"), count(1)
+    def _search(self, forecast: Forecast, batch: Batch, strata: Sequence[Stratum]) -> Kept | None:
+        advance, tries, loss_of = self._progress("Searching"), count(1), self._estimator(*strata)
         results = self._results(forecast.required, batch)
         allowed = self._target.allowed_loss(*results)
 
-        def trial_of(found: Fidelity) -> Trial:
+        @cache
+        def tried(room: float, kept: Kept) -> Trial:
+            advance(done := next(tries), done + 1)
+            found = self._target.measure(*(results if kept == forecast.required else self._results(kept, batch)), room)
             return Trial(found.is_met, found.loss / allowed if allowed else math.nan)
 
-        @cache
-        def tried(kept: Kept) -> Trial:
-            advance(done := next(tries), done + 1)
-            trial = trial_of(self._fidelity(kept, batch, room))
-            if trial.is_enough and batch is not self._searched:  # keeping more may also lose more
-                return replace(trial, is_enough=self._fidelity(kept, self._searched).is_met)
-            return trial
-
-        start = trial_of(self._target.measure(*results, room))
-        kept = cheapest(forecast, start, tried, cache(lambda kept: estimate(kept, None)))
+        sets = (
+            cheapest(forecast, partial(tried, room), cache(lambda kept: loss_of(kept, None))) for room in (_ROOM, 1)
+        )
+        kept = next((kept for kept in sets if kept is not None), None)
         batch.known.clear()
         return kept
-
-    def _extended(self, kept: Kept, known: Remedies, optional: Sequence[int], *, is_other_harm: bool) -> Kept | None:
-        """With what the held-out samples need. They may be harmed by other units than the searched ones were."""
-        units, estimate = self._units, self._estimator(self._held_out)
-        if is_other_harm:
-            theirs = harms_of(units, self._inspection.structures, estimate, self._progress("Ranking by harm"))
-            known = [*known, *remedies(units, theirs)]
-        return self._search(Forecast(known, self._costs, kept, optional), self._held_out, estimate, 1.0)
 
     def _rows(self, chosen: Kept, required: Kept, ranked: Sequence[int]) -> list[Kept]:
         """The candidate, the chosen set, and one with about half and one with about twice its cost."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tensorkind.repairing.forecast import Forecast, Kept
 
 _MOST_REFINEMENTS = 4  # each costs a run, and the forecast is soon as near as the samples let it be
+_WORTH_A_RUN = 0.95  # of the best cost so far; other samples would undo a smaller saving
 _BLIND_STEP = 4.0  # of the loss, while it is not known how far away the target is
 _DOUBTED = 3  # the costliest few make up most of a set's cost, so each has to show that it is needed
 _SURELY_MORE = 1.15  # the same few samples tell how two like sets compare to within this factor
@@ -18,11 +19,9 @@ class Trial:
     excess: float  # its loss over that which the target allows; NaN if that is not known
 
 
-def cheapest(
-    forecast: Forecast, start: Trial, tried: Callable[[Kept], Trial], estimate: Callable[[Kept], float]
-) -> Kept | None:
-    """None if even all units are not enough. `start` is the required ones' trial; `estimate` is a quicker loss."""
-    if start.is_enough:
+def cheapest(forecast: Forecast, tried: Callable[[Kept], Trial], estimate: Callable[[Kept], float]) -> Kept | None:
+    """None if even all units are not enough. `estimate` gives a loss sooner than a trial does."""
+    if (start := tried(forecast.required)).is_enough:
         return forecast.required
     best, trial, failing, meeting, refinements = None, start, forecast.loss(forecast.required), 0.0, 0
     loss = failing
@@ -31,7 +30,7 @@ def cheapest(
         if not meeting < budget < failing:
             budget = math.sqrt(meeting * failing) or failing / _BLIND_STEP
         loss = forecast.loss(kept := forecast.cheapest(budget))
-        if best is not None and forecast.cost(kept) >= forecast.cost(best):
+        if best is not None and forecast.cost(kept) > _WORTH_A_RUN * forecast.cost(best):
             meeting, trial = budget, Trial(True, math.nan)
         elif (trial := tried(kept)).is_enough:
             best, meeting = kept, budget

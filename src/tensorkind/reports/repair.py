@@ -49,6 +49,12 @@ def trade_off_table(repair: Repair) -> tuple[list[str], list[tuple[TradeOff, lis
     return headers, rows
 
 
+def measured_on(repair: Repair) -> str:
+    if repair.held_out_samples:
+        return f"{counted(repair.held_out_samples, 'sample')} that the search did not use"
+    return f"the {counted(repair.search_samples, 'sample')} of the search"
+
+
 def mark(row: TradeOff) -> str:
     return "→" if row.is_chosen else "✓" if row.meets_target else "✗"
 
@@ -86,7 +92,7 @@ def repair_report(repair: Repair) -> list[RenderableType]:
     names = Text(printable(f"keep_float = {as_list(repair.keep_float)}"))
     return [
         Text.assemble(verdict, ": ", (headline(repair), "bold")),
-        *section(f"The trade-off, on {counted(repair.held_out_samples, 'sample')} that the search did not use", rows),
+        *section(f"The trade-off, on {measured_on(repair)}", rows),
         *(section("The most harm to the outputs", harmful) if harmful.row_count else ()),
         *(section("Recalibrate", *map(Text, map(printable, said))) if (said := advice(repair)) else ()),
         *([Text(), names] if repair.keep_float else []),
