@@ -277,3 +277,18 @@ def test_the_sum_in_a_mixed_model_does_not_turn_clipping_into_a_fault():
     body = """t = Conv(x, w); s = Sum(t); q = QuantizeLinear(s, k, z); d = DequantizeLinear(q, k, z)
         c = Conv(d, v); y = Add(c, t)"""
     assert tk.check(reference, model(body, signature, k=np.float32(step), z=np.int8(0), **weights), inputs=data).ok
+
+
+def test_no_operator_makes_up_for_an_input_below_a_step(tmp_path):
+    def dense(path, step):
+        builder, kind, weights = TfliteBuilder(), "int8" if step else "float32", normal(8, WIDTH)
+        x, y = builder.tensor("x", kind, [1, WIDTH], step, 0), builder.tensor("y", kind, [1, 8], step and 0.05, 0)
+        stored = np.round(weights * 100).astype(np.int8) if step else weights
+        constant = builder.constant("w", stored, **({"scale": 0.01} if step else {}))
+        builder.operator("FULLY_CONNECTED", [x, constant, -1], [y], schema.FullyConnectedOptionsT())
+        return builder.save(path, [x], [y])
+
+    pixels = np.random.default_rng(0).random((32, 1, WIDTH), np.float32)
+    plan = tk.repair(dense(tmp_path / "a.tflite", None), dense(tmp_path / "b.tflite", 1.0), inputs=pixels, min_snr=1)
+    assert not plan.ok and "no mix" in str(plan) and plan.recalibrate[0].is_lost
+    assert plan.trade_offs[-1].snr_db > 1

@@ -186,3 +186,19 @@ def test_the_worker_has_telemetry_off(examples, monkeypatch):
     monkeypatch.delenv("OPENVINO_TELEMETRY_OPTOUT")
     with tk.open(examples / "model.onnx", "openvino") as model:
         assert psutil.Process(model.worker()._process.pid).environ()["OPENVINO_TELEMETRY_OPTOUT"] == "1"
+
+
+def test_repair_drops_a_quantiser_that_clips_between_floats(tmp_path):
+    def model(name, between, stored):
+        x = ops.parameter([4, 16], np.float32)
+        first, second = np.random.default_rng(0).standard_normal((2, 16, 16), np.float32)
+        hidden = between(ops.relu(ops.matmul(x, first, False, False)))
+        return f"{save(tmp_path / name, [ops.matmul(hidden, second.astype(stored).astype(np.float32), False, False)], [x])}@openvino:f32"
+
+    def clipping(x):
+        return ops.fake_quantize(x, *[np.float32([end]) for end in (0, 2.55)] * 2, 256)
+
+    data = np.random.default_rng(1).standard_normal((16, 4, 16), np.float32)
+    sides = model("a.xml", lambda x: x, np.float32), model("b.xml", clipping, np.float16)
+    plan = tk.repair(*sides, inputs=data, min_snr=40)
+    assert plan.ok and [harm.op for harm in plan.harms if harm.is_kept] == ["Relu"]

@@ -1,7 +1,7 @@
 """From a checked pair to the operators to keep in float."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
@@ -17,26 +17,26 @@ from tensorkind.checking.inspection.inspect import Inspection
 from tensorkind.checking.measuring.precision import lineages
 from tensorkind.checking.record import files_read
 from tensorkind.checking.request import Request, Stages, unseen
-from tensorkind.checking.results import Result, TensorRange
+from tensorkind.checking.results import Result
 from tensorkind.checking.session import Session
 from tensorkind.checking.sides.protocol import REFERENCE, Sample, Values
 from tensorkind.errors import InputError
 from tensorkind.files.outputs import refuse_overwrite
+from tensorkind.repairing.describing import Describer, bad_ranges
 from tensorkind.repairing.fidelity import Fidelity, Target
 from tensorkind.repairing.forecast import Forecast, Kept
 from tensorkind.repairing.harm import Harm, LossOf, harms_of, remedies
 from tensorkind.repairing.mixture import Batch, Change, Mixture
-from tensorkind.repairing.results import OperatorHarm, Repair, TradeOff
+from tensorkind.repairing.results import Repair
 from tensorkind.repairing.search import Trial, cheapest
 from tensorkind.repairing.strata import Stratum, halves_of, strata_of
-from tensorkind.repairing.units import Unit, costs_of, units_of, usable_pairs, widened
+from tensorkind.repairing.units import costs_of, units_of, usable_pairs, widened
 from tensorkind.repairing.writing import Recipe, check_output, recipe_of
 
 # An SNR settles to a fraction of a decibel in this many samples; a share of decisions needs more.
 _SAMPLES, _DECISIONS = 32, 256
 _BATCH_BYTES = 1 << 28
 _ROOM = 10 ** (0.5 / 20)  # the search aims half a decibel above the target, so that other samples meet it too
-_WASTED_RANGE = 16  # a range this many times the real one leaves half of 8 bits unused
 
 
 def plan_repair(
@@ -128,6 +128,13 @@ class _Planner:
             watched = [replace(w, pair=widened(w.pair)) if w.pair.names in narrow else w for w in target.watched]
             self._target, self._mixture.widened = replace(target, watched=watched), narrow
 
+    def _weigh_lost_inputs(self) -> None:
+        """A mix keeps the candidate's inputs, so one that lies below a step stays lost, and `check` fails for that."""
+        if any(use.group is None and not use.pair.is_plain for use in self._inspection.ruined):
+            errors = self._fidelity(frozenset(range(len(self._units))), self._searched).errors
+            background = replace(self._target.background, loss_db=min(error.survival.whole_db for error in errors))
+            self._target = replace(self._target, background=background)
+
     def _strata(self, kept: Kept, batch: Batch) -> tuple[Stratum, Stratum]:
         """Those samples that this mix serves worst, and a few that stand for the others."""
         _, expected, actual = self._results(kept, batch)
@@ -153,6 +160,7 @@ class _Planner:
         units, structures = self._units, self._inspection.structures
         if not check.ok:
             self._widen_outputs()
+            self._weigh_lost_inputs()
         wide, strata = self._mixture.widened, self._strata(frozenset(), self._searched)
         harms = self._ranked(*strata)
         required = frozenset(
@@ -171,17 +179,17 @@ class _Planner:
             kept = self._search(forecast, searched, (*strata, tail))
             notes.append("The first set missed the target on the held-out samples, so the search took those in too.")
         ranked = forecast.ranked
-        # What is the same on both sides is the reference's already.
-        is_whole = kept is None or (bool(ranked) and kept.issuperset(ranked)) or len(kept) == len(units) > 0
+        # What does no harm is the reference's already.
+        is_whole = kept is None or len(kept) == len(units) > 0 or forecast.loss(required) > forecast.loss(kept) == 0
         chosen = required.union(ranked) if kept is None else kept
         rows = self._rows(chosen, required, ranked)
         advance = self._progress("Testing on other samples")
-        trade_offs = []
+        describer, trade_offs = Describer(units, structures), []
         for row in rows:
-            trade_offs.append(self._trade_off(row, measured(row, tested), is_chosen=row == chosen and not is_whole))
+            trade_offs.append(describer.trade_off(row, measured(row, tested), is_chosen=row == chosen and not is_whole))
             advance(len(trade_offs), len(rows))
         kept = frozenset() if is_whole else chosen
-        described = tuple(self._harms(harms, kept))
+        described = tuple(describer.harms(harms, kept))
         for pair in (pair for pair in self._pairs if pair.names in wide and not is_whole):
             types = f"from {pair.candidate.encoding} to {pair.reference.encoding}"
             notes.append(f"The output {pair.candidate.name} changes {types}, since the first cannot meet the target.")
@@ -195,7 +203,7 @@ class _Planner:
             keep_float=list(dict.fromkeys(name for each in described if each.is_kept for name in each.names)),
             harms=described,
             trade_offs=tuple(trade_offs),
-            recalibrate=_bad_ranges(check, [units[place] for place in chosen]),
+            recalibrate=bad_ranges(check, [units[place] for place in chosen]),
             search_samples=len(searched.samples),
             held_out_samples=0 if tested is searched else len(tested.samples),
             check=check,
@@ -234,61 +242,3 @@ class _Planner:
         fewer = within(required, [place for place in ranked if place in chosen][:-1], cost / 2)
         more = within(chosen, [place for place in ranked if place not in chosen], cost)
         return list(dict.fromkeys([frozenset(), fewer, chosen, more]))
-
-    def _trade_off(self, kept: Kept, fidelity: Fidelity, *, is_chosen: bool) -> TradeOff:
-        units, errors = [self._units[place] for place in kept], fidelity.errors
-        is_broken = any(error.nonfinite or error.shape_conflict for error in errors)
-        return TradeOff(
-            operators=len({name for unit in units for name in self._names(unit)}),
-            size_bytes=self._sides[1].graph.total_weight_bytes + sum(unit.added_bytes for unit in units),
-            arithmetic_share=round(sum(map(self._arithmetic_share, units)), 12),
-            snr_db=-np.inf if is_broken else min(error.snr_db for error in errors),
-            variation_snr_db=-np.inf if is_broken else min(error.survival.db for error in errors),
-            top1_agreement=min((e.survival.top1 for e in errors if e.survival.top1 is not None), default=None),
-            kl=max((e.survival.kl for e in errors if e.survival.kl is not None), default=None),
-            meets_target=fidelity.is_met and all(place in kept for place, u in enumerate(self._units) if u.is_faulty),
-            is_chosen=is_chosen,
-        )
-
-    def _arithmetic_share(self, unit: Unit) -> float:
-        return unit.arithmetic / (sum(each.arithmetic for each in self._units) or 1)
-
-    def _names(self, unit: Unit) -> tuple[str, ...]:
-        """Without a clamp that the candidate has fused away, which a quantiser then leaves as it finds it."""
-        ours, theirs = unit.group.spans
-        is_fused = (
-            len(ours.working) > 1
-            and ours.working[-1].bounds
-            and not any(op.bounds for op in theirs.operators if not op.activation)
-        )
-        operators = [op for op in ours.operators if not (is_fused and op is ours.working[-1] and not op.activation)]
-        graph = self._inspection.structures[REFERENCE].graph
-        return tuple(dict.fromkeys(graph.quantizer_name(operator, theirs.operators) for operator in operators))
-
-    def _harms(self, harms: Sequence[Harm], kept: Kept) -> Iterator[OperatorHarm]:
-        total = sum(harm.total for harm in harms) or 1
-        for place, (unit, harm) in enumerate(zip(self._units, harms, strict=True)):
-            mains = [span.main for span in unit.group.spans if span.operators]
-            yield OperatorHarm(
-                mains[0].type,
-                *unit.group.pair.names,
-                module=next((main.module for main in mains if main.module), None),
-                names=self._names(unit),
-                share=harm.total / total,
-                weights_share=harm.weights / total,
-                added_bytes=unit.added_bytes,
-                arithmetic_share=self._arithmetic_share(unit),
-                is_faulty=unit.is_faulty,
-                is_kept=place in kept,
-            )
-
-
-def _bad_ranges(check: Result, kept: Sequence[Unit]) -> tuple[TensorRange, ...]:
-    """Of the tensors that the kept units read and write, those whose range is wrong rather than too wide to help."""
-    names = {pair.candidate.name for unit in kept for group in unit.groups for pair in (group.pair, *group.reads)}
-
-    def is_wrong(found: TensorRange) -> bool:
-        is_wasted = found.quantized[1] - found.quantized[0] > _WASTED_RANGE * (found.real[1] - found.real[0])
-        return found.is_lost or found.is_clipped or is_wasted
-
-    return () if check.is_invented else tuple(r for r in check.worst_ranges if r.candidate in names and is_wrong(r))

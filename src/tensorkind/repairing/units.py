@@ -71,12 +71,17 @@ def units_of(inspection: Inspection, pairs: Sequence[Pair]) -> list[Unit]:
                 max(ours - theirs, 0),
                 sum(_arithmetic(structures[0], operator, group) for operator in group.spans[0].operators),
                 any(name in faults for operator in group.spans[1].operators for name in operator.outputs),
-                finding is not None and finding.status is Status.EXACT and all(pair.is_plain for pair in ends),
+                finding is not None and finding.status is Status.EXACT and all(map(_is_alike, ends)),
                 finding is not None and _is_plain(finding) and all(p.candidate.encoding.step for p in ends),
                 finding is None or finding.has_weights or bool(finding.constants),
             )
         )
     return units
+
+
+def _is_alike(pair: Pair) -> bool:
+    """Floats may lie on a grid, to which an operator rounds and clips them without any error of its own."""
+    return pair.is_plain and pair.reference.grid == pair.candidate.grid
 
 
 def _is_plain(finding: Finding) -> bool:
