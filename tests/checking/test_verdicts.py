@@ -290,6 +290,9 @@ def test_a_relu_that_only_the_candidate_has(before, zero):
     [
         ("Relu(t)", "LeakyRelu<alpha=0.001>(t)", 0, "differ"),
         ("Relu(t)", "PRelu(t, faint)", 0, "differ"),
+        ("Relu(t)", "Max(t, m)", 0, "differ"),
+        ("Max(t, m)", "Relu(t)", 0, "differ"),
+        ("Relu(t)", "Max(t, m)", -128, "agree"),
         ("LeakyRelu<alpha=0.001>(t)", "LeakyRelu<alpha=0.002>(t)", 0, "differ"),
         ("LeakyRelu<alpha=0.001>(t)", "Relu(t)", 0, "differ"),
         ("LeakyRelu<alpha=0.001>(t)", "PRelu(t, faint)", 0, "agree"),
@@ -298,10 +301,17 @@ def test_a_relu_that_only_the_candidate_has(before, zero):
     ],
 )
 def test_a_leak_below_a_step(ours, theirs, zero, verdict):
-    faint = np.float32([0.001])
-    reference = model(f"t = MatMul(x, w); y = {ours}", w=W, faint=faint)
-    body = f"t = MatMul(x, w); r = {theirs}; {rounded('r', 'y')}"
-    assert tk.check(reference, model(body, w=W, faint=faint, s=1 / 20, z=np.int8(zero))).verdict == verdict
+    constants, start = {"w": W, "faint": np.float32([0.001]), "c": 0.01}, "t = MatMul(x, w); m = Mul(t, c)"
+    candidate = model(f"{start}; r = {theirs}; {rounded('r', 'y')}", s=1 / 20, z=np.int8(zero), **constants)
+    assert tk.check(model(f"{start}; y = {ours}", **constants), candidate).verdict == verdict
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0.01, "agree"), (0.2, "differ")])
+def test_a_leak_that_is_spelt_with_two_relus(slope, verdict):
+    reference = model("t = MatMul(x, w); r = LeakyRelu<alpha=0.01>(t); y = MatMul(r, w)", w=W)
+    body = "t = MatMul(x, w); a = Relu(t); n = Neg(t); b = Relu(n); m = Mul(b, c); d = Sub(a, m)"
+    candidate = model(f"{body}; {rounded('d', 'r')}; y = MatMul(r, w)", w=W, c=slope, s=1 / 25, z=ZERO)
+    assert tk.check(reference, candidate).verdict == verdict
 
 
 @pytest.mark.parametrize("spoil", [lambda t: np.full_like(t, np.nan), lambda t: t[:, :16]], ids=["nan", "shape"])

@@ -189,16 +189,19 @@ def test_the_worker_has_telemetry_off(examples, monkeypatch):
 
 
 def test_repair_drops_a_quantiser_that_clips_between_floats(tmp_path):
+    """The reshape behind it has no error of its own, but rounds as well."""
+
     def model(name, between, stored):
-        x = ops.parameter([4, 16], np.float32)
-        first, second = np.random.default_rng(0).standard_normal((2, 16, 16), np.float32)
-        hidden = between(ops.relu(ops.matmul(x, first, False, False)))
-        return f"{save(tmp_path / name, [ops.matmul(hidden, second.astype(stored).astype(np.float32), False, False)], [x])}@openvino:f32"
+        x = ops.parameter([1, 4, 16], np.float32)
+        first, last = np.random.default_rng(0).standard_normal((2, 16, 16), np.float32)
+        hidden = ops.relu(ops.matmul(x, first.astype(stored).astype(np.float32), False, False))
+        moved = ops.reshape(between(ops.max_pool(hidden, [1], [1], [0], [0], [1]).output(0)), [4, 16], False)
+        return f"{save(tmp_path / name, [ops.matmul(moved, last, False, False)], [x])}@openvino:f32"
 
     def clipping(x):
         return ops.fake_quantize(x, *[np.float32([end]) for end in (0, 2.55)] * 2, 256)
 
-    data = np.random.default_rng(1).standard_normal((16, 4, 16), np.float32)
+    data = np.random.default_rng(1).standard_normal((16, 1, 4, 16), np.float32)
     sides = model("a.xml", lambda x: x, np.float32), model("b.xml", clipping, np.float16)
     plan = tk.repair(*sides, inputs=data, min_snr=40)
-    assert plan.ok and [harm.op for harm in plan.harms if harm.is_kept] == ["Relu"]
+    assert plan.ok and not plan.harms[0].is_kept

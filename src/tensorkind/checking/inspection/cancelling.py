@@ -51,7 +51,9 @@ def _cancelled(
             inside = _upstream(findings[names].group, findings, doubted)
             worst_db = min((findings[each].own.snr_db for each in inside), default=0)
             last = findings[names]
-            if inside and do_errors_cancel(merged.own, merged.status, last.own, last.status, worst_db):
+            is_false = do_errors_cancel(merged.own, merged.status, last.own, last.status, worst_db)
+            is_false |= merged.status.is_healthy and any(_goes_around(last.group, findings[n].group) for n in inside)
+            if inside and is_false:
                 false |= inside
                 known[merged.group.key] = _unless_retrained(merged, [last, *map(findings.__getitem__, inside)], fixed)
             else:
@@ -59,6 +61,13 @@ def _cancelled(
         if false:
             findings, pairs = examined(false, known), [pair for pair in pairs if pair.names not in false]
     return findings, list(pairs)
+
+
+def _goes_around(later: Group, earlier: Group) -> bool:
+    """Whether one side alone reads the earlier group's input again, so that its result was only a part of the work."""
+    ours, theirs = (span.reads for span in later.spans)
+    is_lopsided = any((read.names[0] in ours) != (read.names[1] in theirs) for read in earlier.reads)
+    return is_lopsided and bool(ours and theirs) and not earlier.is_mirrored
 
 
 def _is_doubtable(finding: Finding) -> bool:

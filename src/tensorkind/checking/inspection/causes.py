@@ -188,6 +188,11 @@ def _explanation(
         return Explanation(tuple(causes), example)
     if finding.is_fused and may_saturate(finding, structures):
         causes.append(SATURATION)
+    if own.leaked and not (causes or by_values):
+        clamping, other = ("reference", "candidate")[:: -1 if finding.rounding.lone_rectifier else 1]
+        causes.append(
+            Cause("clipping", f"the {clamping} clamps it at 0, and {own.leaked:,} of the {other}'s values lie below")
+        )
     causes += [cause for cause in by_values if all(cause.kind != known.kind for known in causes)]
     if not causes and own.residual.peak > math.sqrt(own.residual.total / max(own.values, 1)) * 16:
         causes.append(Cause("outliers", f"a few values are far off, by up to {own.error.peak:.3g}"))

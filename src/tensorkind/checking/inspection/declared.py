@@ -56,6 +56,11 @@ def _different_leaks(group: Group, structures: Structures) -> str | None:
     if any(not each or each != span.working[-1:] for each, span in zip(found, group.spans, strict=True)):
         return None
     rectifiers = [each for (each,) in found]
+    readers = [
+        sum(len(s.readers(name)) for name in s.operands(op)) for s, op in zip(structures, rectifiers, strict=True)
+    ]
+    if readers[0] != readers[1]:  # the leak may take a way of its own, as in relu(x) - a * relu(-x)
+        return None
     ours, theirs = leaks = list(map(_leak, rectifiers, structures))
     if ours is None or theirs is None or math.isclose(ours, theirs, rel_tol=SLIGHT_PEAK_SHARE):
         return None

@@ -99,6 +99,8 @@ def judge_error(own: OwnError, rounding: Rounding) -> Status:
     is_absorbed = rounding.absorbs_overflow and own.nonfinite <= own.overflowed
     if own.shape_conflict or ((own.nonfinite or own.overflowed) and not is_absorbed):
         return Status.FAULT
+    if own.leaked:  # zero lies on every grid, so no rounding takes a value past it
+        return Status.FAULT
     if own.overflowed:
         return max(Status.CLOSE, judge_error(replace(own, nonfinite=0, overflowed=0), rounding), key=lambda s: s.rank)
     if not own.unequal:

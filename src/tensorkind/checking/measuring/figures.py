@@ -52,6 +52,7 @@ class Rounding:
     # The channels, if any, in which the integer accumulator has no room. Like clipping, that shows at the outputs.
     full_channels: tuple[bool, ...] = ()
     is_opaque: bool = False  # several rounded layers, whose weights have no known counterparts
+    lone_rectifier: int | None = None  # the side that alone ends in a clamp at zero
 
 
 @dataclass
@@ -80,6 +81,7 @@ class OwnError:
     unequal: int = 0
     nonfinite: int = 0  # NaN or an infinity on one side only
     overflowed: int = 0  # values that a narrow float cannot hold
+    leaked: int = 0  # values that one side rounds to below zero, where the other clamps there
     beyond_tolerance: int = 0
     shape_conflict: bool = False
     is_exercised: bool = False  # whether it read or wrote values that vary, and wrote numbers

@@ -176,9 +176,10 @@ class Meter:
             own.beyond_tolerance += compare(actual, expected, **limits).mismatches
         is_same = all(plain[side][name] is matched[side][name] for side, name in enumerate(pair.names))
         if not is_same or (pair.coarser.step and not pair.is_plain):
-            found = _compare(
-                *(_on_grid(pair, aligned if is_same else on_common_range(pair, matched, spared) or aligned))
-            )
+            aligned = _on_grid(pair, aligned if is_same else on_common_range(pair, matched, spared) or aligned)
+            found = _compare(*aligned)
+        if found.mismatches and (side := self._roundings[place].lone_rectifier) is not None:
+            own.leaked += int(np.count_nonzero(aligned[side] < 0))  # the candidate's come first
         _add(own.residual, found)
         return bool(found.mismatches)
 

@@ -98,7 +98,13 @@ def rounding_of(
         absorbs_overflow=eps > 2**-20 and _is_absorbed(structures[group.shown], pair.names[group.shown]),
         full_channels=_full_channels(matches),
         is_opaque=min(layers) > 1 and is_unmatched,
+        lone_rectifier=None if rounds_inside or is_unknown else _lone_rectifier(group),
     )
+
+
+def _lone_rectifier(group: Group) -> int | None:
+    clamps = [any(op.bounds and op.bounds[0] == 0 for op in span.working[-1:]) for span in group.spans]
+    return clamps.index(True) if group.pair.coarser.step and sum(clamps) == 1 else None
 
 
 def _is_absorbed(structure: Structure, name: str) -> bool:
