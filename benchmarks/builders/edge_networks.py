@@ -145,9 +145,31 @@ def tagger():
     return nn.Sequential(*layers), (2, 10, 13)
 
 
+def dense_block():
+    def grown(width):
+        return Joined(
+            [nn.Identity(), nn.Sequential(nn.BatchNorm2d(width), nn.ReLU(), conv(width, 6, act=None, norm=False))]
+        )
+
+    layers = conv(3, 8, act=nn.LeakyReLU), grown(8), grown(14), nn.AvgPool2d(2), conv(20, 7, 1)
+    return nn.Sequential(*layers, *head(63)), (1, 3, 12, 12)
+
+
+def critic():
+    down = conv(1, 6, 5, 2, act=nn.LeakyReLU, norm=False), conv(6, 14, stride=2, act=nn.LeakyReLU), conv(14, 9)
+    return nn.Sequential(*down, nn.Flatten(), dense(315, 20, nn.ReLU), dense(20, 4, nn.Tanh)), (1, 1, 20, 28)
+
+
+def mixer():
+    tokens = Residual(Swapped(), dense(18, 26, nn.ReLU), dense(26, 18), Swapped())
+    channels = Residual(nn.LayerNorm(22), dense(22, 34, nn.LeakyReLU), dense(34, 22))
+    return nn.Sequential(dense(11, 22), tokens, channels, nn.ReLU(), dense(22, 7)), (1, 18, 11)
+
+
 SETS = {
     "development": (mobile, encoder, fire, excited, patches, bottleneck, spotter, hybrid),
     "held-out": (preactivated, branched, tagger),
+    "reserve": (dense_block, critic, mixer),
 }
 
 

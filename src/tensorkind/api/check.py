@@ -3,7 +3,7 @@
 import html
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from tensorkind.checking.check import run_check
@@ -74,9 +74,7 @@ def check(
     reference kernels. `inputs` is an array or a file; a tuple holds positional arguments, and a mapping keyword ones.
     The other keywords are the command's flags.
     """
-    feeding = replace(
-        Feeding.of(supplied_in(inputs), dims, ranges, samples, seed), tokenizer=tokenizer, normalize=normalize
-    )
+    feeding = Feeding.of(supplied_in(inputs), dims, ranges, samples, seed, tokenizer, normalize)
     tolerance = Tolerance(atol, rtol, min_snr, min_top1, max_kl)
     outcome = run_check(
         Request(

@@ -67,8 +67,7 @@ def repair(
 
     By default that is to pass `check`. The arguments are those of `check`.
     """
-    feeding = Feeding.of(supplied_in(inputs), dims, ranges, samples, seed)
-    feeding = replace(feeding, tokenizer=tokenizer, normalize=normalize)
+    feeding = Feeding.of(supplied_in(inputs), dims, ranges, samples, seed, tokenizer, normalize)
     tolerance = Tolerance(min_snr=min_snr, min_top1=min_top1, max_kl=max_kl)
     request = Request(reference, candidate, feeding, tolerance, pairs or {}, signature, timeout=timeout, labels=labels)
     found, recipe = plan_repair(request)

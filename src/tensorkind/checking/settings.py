@@ -81,6 +81,8 @@ class Feeding:
         ranges: Range | Mapping[str, Range] | Mapping[str | None, Range] | None,
         samples: int | None,
         seed: int,
+        tokenizer: str | os.PathLike[str] | None,
+        normalize: str | tuple[Sequence[float], Sequence[float]] | None,
     ) -> "Feeding":
         data: list[tuple[str | None, Data]]
         if isinstance(inputs, Mapping):
@@ -91,5 +93,11 @@ class Feeding:
             data = [] if inputs is None else [(None, inputs)]  # type: ignore[list-item]
         named = {name: limits for name, limits in ranges.items()} if isinstance(ranges, Mapping) else {}  # noqa: C416
         return cls(
-            data, dict(dims or {}), named if isinstance(ranges, Mapping | None) else {None: ranges}, samples, seed
+            data,
+            dict(dims or {}),
+            named if isinstance(ranges, Mapping | None) else {None: ranges},
+            samples,
+            seed,
+            tokenizer,
+            normalize,
         )
