@@ -26,8 +26,13 @@ class Harm:
         return self.inner + sum(self.written.values())
 
 
-def harms_of(units: Sequence[Unit], structures: Structures, loss_of: LossOf, progress: Progress) -> list[Harm]:
-    """Each is the only one of the candidate's in the reference. Taken out of the candidate, others would drown it."""
+def harms_of(
+    units: Sequence[Unit], structures: Structures, loss_of: LossOf, progress: Progress, *, beside: Kept
+) -> list[Harm]:
+    """Each is the only one of the candidate's in the reference. Taken out of the candidate, others would drown it.
+
+    What the units in `beside` end already is left out.
+    """
     everything, readers = frozenset(range(len(units))), _readers(units)
     floor, harms, roundings = loss_of(everything, None), [], dict[Names, float]()
 
@@ -35,8 +40,10 @@ def harms_of(units: Sequence[Unit], structures: Structures, loss_of: LossOf, pro
         return max(loss_of(kept, change) - floor, 0)
 
     for place, unit in enumerate(units):
-        alone = 0.0 if unit.is_same or (unit.is_plain and not unit.has_weights) else harm_of(everything - {place})
+        is_harmless = place in beside or unit.is_same or (unit.is_plain and not unit.has_weights)
+        alone = 0.0 if is_harmless else harm_of(everything - {place})
         shared = (group.pair for group in unit.groups if not group.pair.is_plain and group.pair.names in readers)
+        shared = (pair for pair in shared if not beside >= {place, *readers[pair.names]})
         written = {pair.names: harm_of(everything, Change(place, rounded=pair)) for pair in shared}
         roundings |= written
         inner = max(alone - sum(roundings.get(names, 0) for names in {*written, *unit.reads}), 0)

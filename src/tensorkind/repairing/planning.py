@@ -152,9 +152,11 @@ class _Planner:
 
         return loss_of
 
-    def _ranked(self, *strata: Stratum) -> list[Harm]:
+    def _ranked(self, kept: Kept, *strata: Stratum) -> list[Harm]:
         structures = self._inspection.structures
-        return harms_of(self._units, structures, self._estimator(*strata), self._progress("Ranking by harm"))
+        return harms_of(
+            self._units, structures, self._estimator(*strata), self._progress("Ranking by harm"), beside=kept
+        )
 
     def planned(self, check: Result) -> tuple[Repair, Recipe | None]:
         units, structures = self._units, self._inspection.structures
@@ -162,7 +164,7 @@ class _Planner:
             self._widen_outputs()
             self._weigh_lost_inputs()
         wide, strata = self._mixture.widened, self._strata(frozenset(), self._searched)
-        harms = self._ranked(*strata)
+        harms = self._ranked(frozenset(), *strata)
         required = frozenset(
             p for p, u in enumerate(units) if u.is_faulty or any(g.pair.names in wide for g in u.groups)
         )
@@ -173,7 +175,7 @@ class _Planner:
         measured = cache(self._fidelity)
         if not check.ok and kept is not None and not measured(kept, tested).is_met:
             tail, _ = self._strata(kept, tested)
-            known += remedies(units, self._ranked(tail)) if tail.samples else ()
+            known += remedies(units, self._ranked(kept, tail)) if tail.samples else ()
             searched = tested = Batch([*searched.samples, *tested.samples])
             forecast = Forecast(known, self._costs, required, optional)
             kept = self._search(forecast, searched, (*strata, tail))

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from tensorkind.checking.measuring.rounding import overflows_inside, rounding_of
 from tensorkind.checking.pairing.groups import Group
 from tensorkind.checking.pairing.pairs import Pair
 from tensorkind.checking.settings import Tolerance
+from tensorkind.checking.sides.protocol import started
 from tensorkind.models.constants import Use
 from tensorkind.models.graph import Operator, Role
 from tensorkind.numerics.arrays import Array
@@ -52,8 +54,16 @@ class Examiner:
 
     def examine(self, groups: Sequence[Group], pairs: Sequence[Pair], *, are_merged: bool = False) -> Iterator[Finding]:
         """`are_merged` if their parts cancel, so that their constants need not correspond."""
+
+        def matches_of(groups: Sequence[Group]) -> list[list[Match]]:
+            return [self._matches(group, are_merged=are_merged) for group in groups]
+
+        ahead = None
         for window in self._cuts.windows(groups, pairs):
-            yield from self._window(window, [self._matches(group, are_merged=are_merged) for group in window.groups])
+            matches = ahead.result() if ahead else matches_of(window.groups)
+            ahead = started(partial(matches_of, window.upcoming)) if window.upcoming else None
+            yield from self._window(window, matches)
+            del matches
 
     def _matches(self, group: Group, *, are_merged: bool) -> list[Match]:
         matches = compare_constants(group, self._cuts.structures)

@@ -13,7 +13,7 @@ from tensorkind.checking.pairing.structure import Structure
 from tensorkind.checking.sides.protocol import CANDIDATE, REFERENCE, Sample, Values, started
 from tensorkind.checking.sketch import Glimpses
 from tensorkind.checking.windows.survey import Survey
-from tensorkind.checking.windows.walk import in_windows, is_about_a_window, weight_load
+from tensorkind.checking.windows.walk import are_light, in_windows, is_about_a_window, weight_load
 from tensorkind.numerics.arrays import Array
 
 Run = Callable[[Values], Values]
@@ -24,6 +24,7 @@ class Window:
     groups: Sequence[Group]
     sizers: Sequence[Pair]  # of which only the shape is read; fed all the same, or all before them would have to run
     leads: Sequence[tuple[Sample, Values]]
+    upcoming: Sequence[Group] = ()  # the next window's, if there is room for their weights beside this one
 
     def fed(self, groups: Iterable[Group]) -> list[Pair]:
         return list({pair.names: pair for pair in (*self.sizers, *(r for g in groups for r in g.reads))}.values())
@@ -43,9 +44,14 @@ class Cuts:
         """Each is valid until the next one is asked for."""
         survey, lead = self.survey, self.lead
 
-        def size(group: Group) -> float:
+        def load(group: Group) -> float:
             spans = zip(self.structures, group.spans, strict=True)
-            weights = max(weight_load(each.graph, operators_behind(each, span)) for each, span in spans)
+            return max(weight_load(each.graph, operators_behind(each, span)) for each, span in spans)
+
+        loads = {id(group): load(group) for group in groups}
+
+        def size(group: Group) -> float:
+            weights = loads[id(group)]
             largest = max(survey.size(lead, pair.names[lead]) for pair in (group.pair, *group.reads))
             return weights + largest * len(survey.samples)
 
@@ -57,12 +63,13 @@ class Cuts:
         ]
         supply = survey.whole(lead, requests, len(survey.samples))
         ahead: Callable[[], list[Values]] = partial(next, supply)
-        for each, later in zip_longest(planned, requests[1:]):
+        for each, later, upcoming in zip_longest(planned, requests[1:], parts[1:]):
             leads = list(zip(survey.samples, ahead(), strict=True))
             # The lead is otherwise mostly idle, but a window that is well over its budget leaves no room for another.
             has_room = later and is_about_a_window(len(leads) * sum(survey.size(lead, name) for name in later))
             ahead = started(partial(next, supply)).result if has_room else partial(next, supply)
-            yield Window(each.groups, each.sizers, leads)
+            is_light = upcoming and are_light(sum(loads[id(group)] for group in upcoming))
+            yield Window(each.groups, each.sizers, leads, upcoming if is_light else ())
             leads.clear()
 
     def _sizers(self, groups: Sequence[Group], by_name: Sequence[Mapping[str, Pair]]) -> list[Pair]:

@@ -37,6 +37,11 @@ def is_about_a_window(size: float) -> bool:
     return size <= 3 * WINDOW_BYTES
 
 
+def are_light(load: float) -> bool:
+    """Whether weights of this `weight_load` take no more than a window even if they are copied."""
+    return load * _WEIGHTS_PER_TENSOR_BYTE <= WINDOW_BYTES
+
+
 def weight_load(graph: Graph, operators: Iterable[Operator]) -> float:
     """How much of a window these operators' weights take up."""
     return graph.weight_bytes(operators) / _WEIGHTS_PER_TENSOR_BYTE
