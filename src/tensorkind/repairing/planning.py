@@ -14,7 +14,7 @@ from tensorkind.checking.check import chosen_sides
 from tensorkind.checking.examination import results_for
 from tensorkind.checking.inputs.planning import Plan
 from tensorkind.checking.inspection.inspect import Inspection
-from tensorkind.checking.measuring.precision import lineages
+from tensorkind.checking.measuring.precision import lowest_precision
 from tensorkind.checking.record import files_read
 from tensorkind.checking.request import Request, Stages, unseen
 from tensorkind.checking.results import Result
@@ -74,7 +74,7 @@ class _Planner:
         self._units = units_of(inspection, self._pairs)
         self._costs = costs_of(self._units)
         self._mixture = Mixture(self._sides, inspection.structures, self._pairs, outputs, self._units)
-        bits = min(found.precision for side in self._sides for found in lineages(side.graph).values())
+        bits = min(lowest_precision(side.graph) for side in self._sides)
         watched = [each for each in session.watched if each.pair in outputs]
         self._target = Target.of(watched, request.tolerance, bits, is_invented=plan.dataset.is_invented)
         samples = self._samples(plan)

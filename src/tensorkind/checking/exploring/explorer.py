@@ -18,7 +18,7 @@ from tensorkind.checking.inputs.planning import Plan
 from tensorkind.checking.judging.parting import Aim, is_plainly_off
 from tensorkind.checking.judging.status import Verdict
 from tensorkind.checking.measuring.output_loss import Watched
-from tensorkind.checking.measuring.precision import lineages
+from tensorkind.checking.measuring.precision import lowest_precision
 from tensorkind.checking.measuring.sampling import Losses
 from tensorkind.checking.request import Request, Stages
 from tensorkind.checking.results import Discovery
@@ -38,7 +38,7 @@ class Explorer:
         ours, theirs = (side.graph.inlined() if side.cut and request.explore else side.graph for side in sides)
         self._graphs = ours, theirs
         self._usual = [loss.gap(pair) for loss, pair in zip(losses.outputs, plan.outputs, strict=True)]
-        bits = [found.precision for graph in self._graphs for found in lineages(graph).values()]
+        bits = map(lowest_precision, self._graphs)
         self._precision = min(*bits, *(end.grid.precision for pair in plan.outputs for end in pair.ends))
         self._search = Search(sides, plan, self._usual, progress)
         self._has_searched = False

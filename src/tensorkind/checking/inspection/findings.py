@@ -78,8 +78,7 @@ class Examiner:
         for group, matches in zip(groups, all_matches, strict=True):
             remaining = [m for m in matches if not (m.transplant and m.transplant[1] in replacements[m.transplant[0]])]
             rounding = rounding_of(group, matches, remaining, cuts.sides, cuts.structures, seen)
-            rounding = with_decisions(rounding, group)
-            roundings.append(replace(rounding, is_transplanted=len(remaining) < len(matches)))
+            roundings.append(with_decisions(rounding, group))
 
         def measured(places: Sequence[int], how: Callable[[Meter], list[OwnError]]) -> dict[int, OwnError]:
             meter = Meter(cuts, window, [groups[p] for p in places], [roundings[p] for p in places], self._tolerance)

@@ -18,9 +18,10 @@ _EXACT = ("neg", "abs", "min", "max", "relu", "clip", "maxpool", "reducemax", "r
 
 
 def with_decisions(rounding: Rounding, group: Group) -> Rounding:
+    if not (rounding.jumps or group.pair.coarser.is_exact):  # a pool's ties show only in its indices
+        return rounding
     operators = [operator for span in group.spans for operator in span.operators]
-    is_ranking = group.pair.coarser.is_exact or rounding.jumps  # a pool's ties show only in its indices
-    sorts = is_ranking and any(operator.kind.startswith(_SORTING) for operator in operators)
+    sorts = any(operator.kind.startswith(_SORTING) for operator in operators)
     is_shared = rounding.inner_precision >= FULL_PRECISION and not (rounding.relative_noise or rounding.absolute_noise)
     is_shared &= not any(read.coarser.step for read in group.reads) and all(span.operators for span in group.spans)
     return replace(rounding, sorts=sorts, exact_deciders=sum(map(_decides_exactly, group.spans)) if is_shared else 0)

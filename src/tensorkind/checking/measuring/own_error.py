@@ -7,7 +7,7 @@ way cannot be known, so it is measured: a second run with slightly smaller input
 
 import math
 import zlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
 
@@ -21,7 +21,8 @@ from tensorkind.checking.pairing.groups import Group
 from tensorkind.checking.pairing.likeness import energy_of, spread_of, variation_of
 from tensorkind.checking.pairing.pairs import Names, Pair
 from tensorkind.checking.settings import Tolerance
-from tensorkind.checking.sides.protocol import REFERENCE, Values, both
+from tensorkind.checking.sides.protocol import REFERENCE, Values, both, run_all
+from tensorkind.checking.sketch import SKETCH_SIZE
 from tensorkind.numerics.arrays import Array
 from tensorkind.numerics.compare import Comparison, compare
 from tensorkind.numerics.stats import Stats
@@ -82,11 +83,33 @@ class Meter:
         """A quick look: the follower against the lead's own tensors, with nothing taken out and no noise measured."""
         cuts, side = self._cuts, self._cuts.follower
         with cuts.load(side, (p.names[side] for p in self._fed), [g.pair.names[side] for g in self._groups]) as run:
-            for sample, lead in self._leads:
-                feeds = cuts.feeds(self._fed, sample, lead)
-                results = self._run({side: run}, feeds, (lead, lead))
-                self._add_sample(feeds, results, results, {})
+            together = len(self._leads) if self._are_few_and_plain() else 1
+            for part in (self._leads[at : at + together] for at in range(0, len(self._leads), together)):
+                fed = [cuts.feeds(self._fed, sample, lead) for sample, lead in part]
+                followed = zip(run_all(run, [feeds[side] for feeds in fed]), part, strict=True)
+                self._add_samples(fed, [(lead, own) if side else (own, lead) for own, (_, lead) in followed])
         return self._finished()
+
+    def _are_few_and_plain(self) -> bool:
+        """Whether the samples can be laid end to end, and each call would cost more than a tensor's few values do."""
+        lead, (_, example) = self._cuts.lead, self._leads[0]
+        return not (self._cuts.is_lead_fixed or any(each.full_channels for each in self._roundings)) and all(
+            not (pair.axes or pair.reshape or pair.reference.channels or pair.candidate.channels)
+            and example[pair.names[lead]].ndim
+            and example[pair.names[lead]].size <= SKETCH_SIZE
+            for pair in (*self._reads, *(group.pair for group in self._groups))
+        )
+
+    def _add_samples(self, fed: Sequence[Results], results: Sequence[Results]) -> None:
+        """As one, if each tensor has one shape in all of them and on both sides."""
+        reads, writes = self._reads, [group.pair for group in self._groups]
+        if len(fed) == 1 or not (_have_one_shape(reads, fed) and _have_one_shape(writes, results)):
+            for feeds, found in zip(fed, results, strict=True):
+                self._add_sample(feeds, found, found, {})
+            return
+        self._add_sample(_joined(reads, fed), found := _joined(writes, results), found, {})
+        for pair, own in zip(writes, self._errors, strict=True):
+            own.shape = results[0][1][pair.candidate.name].shape
 
     def measure(self, replacements: Replacements) -> list[OwnError]:
         cuts = self._cuts
@@ -236,6 +259,18 @@ class Meter:
                 _compare(end.encoding.real(stored), real).error_energy / (energy_of(spread) or math.inf)
             )
         return nudged, sizes
+
+
+def _have_one_shape(pairs: Iterable[Pair], samples: Sequence[Results]) -> bool:
+    return all(len({each[s][pair.names[s]].shape for each in samples for s in (0, 1)}) == 1 for pair in pairs)
+
+
+def _joined(pairs: Sequence[Pair], samples: Sequence[Results]) -> Results:
+    ours, theirs = (
+        {pair.names[side]: np.concatenate([each[side][pair.names[side]] for each in samples]) for pair in pairs}
+        for side in (0, 1)
+    )
+    return ours, theirs
 
 
 @cache

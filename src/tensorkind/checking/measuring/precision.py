@@ -54,3 +54,9 @@ def lineages(graph: Graph) -> dict[str, Lineage]:
                 lineage |= Lineage(precision_of(owner, each), each if each.role is Role.RANDOM else None)
         found |= dict.fromkeys(operator.outputs, lineage)
     return found
+
+
+def lowest_precision(graph: Graph) -> float:
+    """Of all that it computes with."""
+    working = [operator for operator in graph.operators if operator.role is not Role.SHAPE]
+    return min((precision_of(*each) for each in with_bodies(graph, working)), default=math.inf)

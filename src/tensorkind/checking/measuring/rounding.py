@@ -91,6 +91,7 @@ def rounding_of(
         rounds_inside=rounds_inside,
         relative_noise=math.hypot(*relative),
         absolute_noise=math.hypot(*absolute),
+        is_transplanted=len(remaining) < len(matches),
         is_strained=any(
             _is_strained(encoding, _codes_of(name, encoding, structures[side], [s[side] for s in seen]))
             for side, name, encoding in inner

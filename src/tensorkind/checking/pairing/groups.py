@@ -47,7 +47,11 @@ class Group:
         return ours[0] if is_lacking and len(ours[0].inputs) == 1 else None
 
     def has(self, *roles: Role) -> bool:
-        return any(span.having(*roles) for span in self.spans)
+        return not self._roles.isdisjoint(roles)
+
+    @cached_property
+    def _roles(self) -> set[Role]:
+        return {operator.role for span in self.spans for operator in span.operators}
 
 
 def groups_of(structures: Structures, pairs: Sequence[Pair]) -> list[Group]:
