@@ -1,12 +1,12 @@
 """How often does `check` name the PyTorch module that was changed before an export to ExecuTorch or OpenVINO?
 
-    python benchmarks/module_mutations.py FOLDER [--set SET] [--form TEXT] [--sites N] [--build]
+    python benchmarks/module_mutations.py FOLDER [--set SET] [--form TEXT] [--sites N] [--build] [--gpu]
 
 One module of a network is changed, and the network is exported by the runtime's own tools into FOLDER, where it is
 kept. It is then checked, with no flags, against the unchanged module. A mutant counts if the change moves that module's
 values. It is a hit if the check exits 1 and its first fault is named after that module, or after the layer that it is
 fused with. Where the unchanged network's export fails too, that is printed, and its faults are passed over.
-The int8 forms need torchao and NNCF.
+The int8 forms need torchao and NNCF. With --gpu the module is on the GPU, and the form is ONNX on CUDA.
 """
 
 import argparse
@@ -81,18 +81,24 @@ def mutants(network, sample, kind, count):
 
 
 FORMS = ("portable.pte", "xnnpack.pte", "xnnpack-int8.pte", "float16.xml", "nncf-int8.xml")
+GPU_FORM = "cuda.onnx"
 
 
 def exported(network, samples, form, stem):
     path = stem.with_name(f"{stem.name} {form}".replace(" ", "-"))
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        (to_openvino if form.endswith(".xml") else to_executorch)(network, samples, form, path)
+        if form == GPU_FORM:
+            torch.onnx.export(network, (samples[0],), path, dynamo=False)
+        else:
+            (to_openvino if form.endswith(".xml") else to_executorch)(network, samples, form, path)
     return path
 
 
 def checked(network, path):
     """The verdict, and the faults."""
+    if path.name.endswith(GPU_FORM):
+        network, path = copy.deepcopy(network).cuda(), f"{path}@onnxruntime:cuda"
     try:
         report = tk.check(network, path)
     except tk.Error as error:
@@ -127,10 +133,11 @@ def main():
     parser.add_argument("--form", action="append", help=f"those of {', '.join(FORMS)} that hold this; may be repeated")
     parser.add_argument("--sites", type=int, default=2, help="mutants for each network and kind, at most")
     parser.add_argument("--build", action="store_true", help="only exports; nothing is checked")
+    parser.add_argument("--gpu", action="store_true", help="needs onnxruntime-gpu")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    forms = [form for form in FORMS if is_chosen(form, arguments.form)]
+    forms = [GPU_FORM] if arguments.gpu else [form for form in FORMS if is_chosen(form, arguments.form)]
     trials = [trial for form in forms for make in SETS[arguments.set] for trial in trials_of(make, form, arguments)]
     if trials:
         print_table(trials, lambda cell: f"{sum(trial.is_hit for trial in cell)} of {len(cell)}")

@@ -169,6 +169,20 @@ class Graph(ABC):
         """A graph whose variants hold other values, rounded to the stored type, in these slots."""
         return self
 
+    def multiplying_in(self, element: DType, is_affected: Callable[[Operator], bool] = lambda _: True) -> "Graph":
+        """As it runs where the factors of float32 products are first rounded to the precision of a narrower float."""
+
+        def rounds(graph: Graph, operator: Operator) -> bool:
+            types = (graph.specs[name].dtype.name for name in operator.outputs[:1] if name in graph.specs)
+            return operator.role in PRODUCTS and next(types, "float32") == "float32" and is_affected(operator)
+
+        def marked(operator: Operator) -> Operator:
+            inner = (rounds(body, each) for body in self.bodies(operator) for each in body.operators)
+            return replace(operator, computes_in=element) if rounds(self, operator) or any(inner) else operator
+
+        operators = tuple(map(marked, self.operators))
+        return self if operators == self.operators else replace(self, operators=operators)
+
     def with_fixed_draws(self) -> "Graph | None":
         """The same model with the numbers of `models.draws` in place of random ones; None if that cannot be done."""
         return None

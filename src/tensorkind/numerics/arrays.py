@@ -17,7 +17,7 @@ Shape: TypeAlias = "int | tuple[int, ...] | list[int]"
 
 
 def as_array(source: ArrayLike) -> Array:
-    """A NumPy array that shares the memory of a CPU tensor or DLPack producer, or holds the numbers of a list."""
+    """A NumPy array that shares the memory of a tensor on the CPU, or holds the numbers of any other, or of a list."""
     if isinstance(source, np.ndarray):
         if type(source) is not np.ndarray and isinstance(source, np.ma.MaskedArray):
             raise InputError("A masked array would lose its mask; pass array.filled(value) or array.compressed().")
@@ -25,8 +25,6 @@ def as_array(source: ArrayLike) -> Array:
     if hasattr(source, "__dlpack__"):
         from tensorkind.numerics.dlpack import from_dlpack
 
-        if hasattr(source, "resolve_conj"):  # torch refuses to export gradients and lazy signs
-            source = source.detach().resolve_conj().resolve_neg()
         return from_dlpack(source)
     try:
         array = np.asarray(source)
@@ -71,9 +69,17 @@ def output_array(out: ArrayLike, dtype: DType, shape: tuple[int, ...]) -> Array:
     """The caller's `out`, once it is known to be able to take the result."""
     if type(out) is not np.ndarray and not hasattr(out, "__dlpack__"):
         raise InputError(f"out is a {type(out).__name__}; expected an array.")
-    array = out if type(out) is np.ndarray else as_array(out)
+    array = out if type(out) is np.ndarray else _shared_with(out)
     if array.dtype != dtype.numpy or array.shape != shape:
         raise InputError(f"out is {array.dtype} of shape {array.shape}; expected {dtype} of shape {shape}.")
     if not array.flags.writeable:
         raise InputError("out is read-only; expected an array that can be written.")
     return array
+
+
+def _shared_with(out: ArrayLike) -> Array:
+    from tensorkind.numerics.dlpack import is_on_host
+
+    if not is_on_host(out):
+        raise InputError("out is on another device; expected an array in CPU memory.")
+    return as_array(out)

@@ -13,6 +13,7 @@ from tensorkind.dtypes import dtype as find_dtype
 from tensorkind.errors import DTypeError, InputError
 
 _HOST_DEVICES = (1, 3, 11)  # kDLCPU, and host memory pinned by CUDA or ROCm
+_CPU = (1, 0)
 _READ_ONLY, _PADDED = 1, 4
 
 
@@ -46,11 +47,22 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def from_dlpack(producer: Any) -> NDArray[Any]:
-    remedy = "expected a dense tensor in CPU memory"
+def is_on_host(producer: Any) -> bool:
+    locate = getattr(producer, "__dlpack_device__", lambda: _CPU)
     try:
+        return locate()[0] in _HOST_DEVICES
+    except (ValueError, BufferError):  # a device that DLPack has no code for, or several
+        return False
+
+
+def from_dlpack(producer: Any) -> NDArray[Any]:
+    """A view of host memory, or a copy of a device's."""
+    remedy = "expected a dense tensor in CPU memory, or one that can be copied there"
+    try:
+        if hasattr(producer, "resolve_conj"):  # torch exports no gradients or lazy signs, and not from every device
+            producer = producer.detach().cpu().resolve_conj().resolve_neg()
         try:
-            capsule = producer.__dlpack__(max_version=(1, 1))
+            capsule = producer.__dlpack__(max_version=(1, 1), **{} if is_on_host(producer) else {"dl_device": _CPU})
         except TypeError:  # the protocol's way to ask a producer that predates versions
             capsule = producer.__dlpack__()
     except (BufferError, RuntimeError) as error:
@@ -60,7 +72,7 @@ def from_dlpack(producer: Any) -> NDArray[Any]:
     versioned = _Versioned.from_address(address) if name == b"dltensor_versioned" else None
     tensor, flags = (versioned.tensor, versioned.flags) if versioned else (_Tensor.from_address(address), 0)
     if tensor.device[0] not in _HOST_DEVICES:
-        raise InputError(f"The tensor is on DLPack device type {tensor.device[0]}; {remedy}. Copy it there first.")
+        raise InputError(f"The tensor is on DLPack device type {tensor.device[0]}; {remedy}.")
 
     dtype = find_dtype((tensor.code, tensor.bits, 1), "dlpack")
     if dtype.is_packed and not flags & _PADDED:

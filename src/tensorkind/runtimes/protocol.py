@@ -54,6 +54,7 @@ class Loaded:
 
     notes: tuple[str, ...] = ()  # what a user should know, such as which operators a delegate took
     computes_in: DType | None = None  # the float type that stands in for the model's wider ones
+    multiplies_in: DType | None = None  # the type to whose precision the factors of float32 products are rounded
     pinned: Mapping[str, str] = field(default_factory=dict)  # settings under which its parts run as the whole does
 
 

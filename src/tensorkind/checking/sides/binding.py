@@ -44,7 +44,9 @@ class Bound:
 
 def bind(model: Hosted, supplied: Supplied, other: Graph | None) -> tuple[Bound, Supplied]:
     """`other` is the other side, if its inputs are known. Also returns what was supplied, as flat arrays and files."""
-    has_arrays = any(leaves_of(item, "") for _, item in supplied)
+    given = [leaf.value for _, item in supplied for leaf in leaves_of(item, "")]
+    has_arrays = bool(given)
+    model.example_device = next((each.device for each in given if not getattr(each, "is_cpu", True)), None)
     if model.declared:
         flat = _flat_for(model.declared.inputs, supplied, has_arrays=has_arrays)
         return _first_accepted(model, [model.declared], {n: v for n, v in flat if n and is_array(v)}), flat
@@ -67,7 +69,7 @@ def bind(model: Hosted, supplied: Supplied, other: Graph | None) -> tuple[Bound,
             )
     args = [item for name, item in examples if name is None]
     routes = route(model, args, {name: item for name, item in examples if name}, declared)
-    arrays = {each.name: _array(each.example) for each in routes.inputs if each.example is not None}
+    arrays = {each.name: as_array(each.example) for each in routes.inputs if each.example is not None}
     interfaces = _interfaces(model, routes, arrays, may_split=other is None)
     return _first_accepted(model, interfaces, arrays), [*arrays.items(), *rest]
 
@@ -75,10 +77,6 @@ def bind(model: Hosted, supplied: Supplied, other: Graph | None) -> tuple[Bound,
 def _is_file(item: object, *, among_arrays: bool) -> bool:
     """Among arguments, text may be a setting instead, as in reduction="mean"."""
     return isinstance(item, os.PathLike) or (isinstance(item, str) and (is_tensor_file(item) or not among_arrays))
-
-
-def _array(example: Any) -> Array:
-    return as_array(example.cpu() if hasattr(example, "cpu") else example)
 
 
 def _flat_for(inputs: Sequence[TensorSpec], supplied: Supplied, *, has_arrays: bool) -> Supplied:
@@ -91,7 +89,7 @@ def _flat_for(inputs: Sequence[TensorSpec], supplied: Supplied, *, has_arrays: b
             flat.append((name, item))
         for leaf in leaves:
             fallback = name if leaf.value is item else None
-            flat.append((names.get(plain(leaf.name), fallback) if name else None, _array(leaf.value)))
+            flat.append((names.get(plain(leaf.name), fallback) if name else None, as_array(leaf.value)))
     return flat
 
 

@@ -1,15 +1,16 @@
 """A model that runs in this process, as a side."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from tensorkind.checking.sides.binding import Bound
-from tensorkind.checking.sides.protocol import Cutter, Recorded, Sample, Values
+from tensorkind.checking.sides.protocol import REFERENCE, Cutter, Recorded, Sample, Values
 from tensorkind.dtypes import TensorSpec
 from tensorkind.errors import ModelError
 from tensorkind.models.graph import Graph
 from tensorkind.numerics.arrays import Array
+from tensorkind.runtimes.hosted.float32 import full_float32
 from tensorkind.runtimes.hosted.protocol import LOCK, as_model_error
 
 
@@ -27,7 +28,11 @@ class HostedSide:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return self._model.notes
+        count = sum(operator.computes_in is not None for operator in self.graph.operators)
+        said = (
+            f"{self.graph.label} may round the factors of {count} of its products, as its framework's switches allow."
+        )
+        return (*self._model.notes, *[said] * bool(count))
 
     def outputs(self, samples: Sequence[Sample]) -> list[Values]:
         feeds = [sample.feeds[self.position] for sample in samples]
@@ -66,12 +71,15 @@ class HostedSide:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        with LOCK:
+        """The reference defines the function, so it takes no short cut. The candidate runs as it would be shipped."""
+        with LOCK, full_float32() if self.position == REFERENCE else nullcontext():
             if self._is_closed:
                 raise ModelError(f"{self.graph.label}: the model is closed.")
             yield
 
     def _described(self, graph: Graph) -> Graph:
+        with LOCK:  # the other side may have the switches
+            graph = graph if self.position == REFERENCE else self._model.as_it_runs(graph)
         return replace(graph, public_names=self._interface.public_names, data_files=self._model.files)
 
     @contextmanager
@@ -81,7 +89,7 @@ class HostedSide:
         variant = (self.graph.with_constants(constants) if constants else self.graph).rewrite(outputs, cuts)
 
         def run(fed: Values) -> Values:
-            with as_model_error(variant.label):
+            with self._turn(), as_model_error(variant.label):
                 return dict(variant.binding(fed))
 
         yield run

@@ -62,8 +62,10 @@ class LiveSide:
         self.graph = self._as_it_runs(graph)
 
     def _as_it_runs(self, graph: Graph) -> Graph:
-        element = self.model.program.loaded.computes_in
-        if element is None or all(operator.computes_in for operator in graph.operators):
+        loaded = self.model.program.loaded
+        if (element := loaded.computes_in) is None:
+            return graph.multiplying_in(loaded.multiplies_in) if loaded.multiplies_in else graph
+        if all(operator.computes_in for operator in graph.operators):
             return graph
         return replace(graph, operators=tuple(replace(operator, computes_in=element) for operator in graph.operators))
 

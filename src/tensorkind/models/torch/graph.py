@@ -14,6 +14,7 @@ from tensorkind.dtypes import TensorSpec, dtype
 from tensorkind.models.calls import Arrays, Call, CallGraph, Ref, mapped, run_calls
 from tensorkind.models.constants import Constant, Use, batch_normalization
 from tensorkind.models.graph import Graph, Operator, Role, Source
+from tensorkind.models.torch.asserts import guarded
 from tensorkind.models.torch.operators import NUMBER, arguments_of, number_in, operator_of, quantization_in
 from tensorkind.models.torch.tape import Tape
 from tensorkind.models.torch.tensors import is_plain, same_bits, to_array, to_tensor, torch_type
@@ -101,7 +102,7 @@ class TorchGraph(CallGraph):
             own = self.stored[str(name)]
             given[str(name)] = to_tensor(np.asarray(values)).to(own).reshape(own.shape)
         is_random = any(operator.role is Role.RANDOM for operator in operators)
-        with self.seeded() if is_random else nullcontext(), torch.no_grad():
+        with self.seeded() if is_random else nullcontext(), torch.no_grad(), guarded():
             results = run_calls([self.calls[operator.index] for operator in operators], given, outputs, invoke)
         return {name: to_array(tensor) for name, tensor in results.items()}
 

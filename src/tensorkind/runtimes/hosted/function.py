@@ -1,8 +1,9 @@
-"""Any Python callable on NumPy arrays."""
+"""Any Python callable on NumPy arrays or torch tensors."""
 
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ class Function(Hosted):
     def __init__(self, function: Callable[..., Any], label: str) -> None:
         self._function, self.label, self.kernels = function, label, "python"
         self._wrap: Callable[[Array], Any] = np.asarray
+        self._has_run = False
         self.signature = signature_of(function)
         self.why_closed = f"{label} is a plain function, so its inner tensors cannot be seen."
 
@@ -35,21 +37,28 @@ class Function(Hosted):
             return {leaf.name: own_array(leaf.value) for leaf in results}
 
     def trace(self, interface: Interface, fed: Values) -> Graph:
-        try:
-            results = self._call(interface, fed)
-        except ModelError as refusal:
-            # It may be a wrapper around a module, or a compiled function.
-            if "torch" not in sys.modules or self._wrap is not np.asarray:
-                raise
-            from tensorkind.models.torch.tensors import to_tensor
-
+        refusals = []
+        for wrap in (self._wrap,) if self._has_run else self._wraps():
+            self._wrap = wrap
             try:
-                self._wrap = to_tensor
                 results = self._call(interface, fed)
-            except ModelError:
-                self._wrap = np.asarray
-                raise refusal from None
-        return bare_graph(self.label, interface.inputs, specs_of(results))
+            except ModelError as refusal:
+                refusals.append((wrap, refusal))
+                continue
+            self._has_run = True
+            return bare_graph(self.label, interface.inputs, specs_of(results))
+        self._wrap, first = refusals[0]
+        raise first
+
+    def _wraps(self) -> list[Callable[[Array], Any]]:
+        """It may wrap a module or be compiled. A GPU's tensors come first if given, or its kernel might never run."""
+        if not (torch := sys.modules.get("torch")):
+            return [np.asarray]
+        from tensorkind.models.torch.tensors import to_tensor
+
+        if self.example_device:
+            return [partial(to_tensor, device=self.example_device), np.asarray, to_tensor]
+        return [np.asarray, to_tensor, *[partial(to_tensor, device=torch.device("cuda"))] * torch.cuda.is_initialized()]
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:

@@ -46,6 +46,7 @@ class Hosted(ABC):
     signature = inspect.Signature()  # of such a model
     usual_inputs: tuple[TensorSpec, ...] = ()  # for when neither gives any
     example: Any = None  # arguments that came with it, in any form that `inputs` takes
+    example_device: Any = None  # where the torch tensors that it was given lie, if not on the CPU
 
     @abstractmethod
     def run(self, interface: Interface, samples: Sequence[Values], *, keep_state: bool = False) -> list[Values]:
@@ -70,6 +71,10 @@ class Hosted(ABC):
     def limited_to(self, threads: int) -> AbstractContextManager[None]:
         """While another model runs beside it."""
         return nullcontext()
+
+    def as_it_runs(self, graph: Graph) -> Graph:
+        """With the narrower arithmetic that its framework's switches allow its device."""
+        return graph
 
     def with_fixed_draws(self, graph: Graph) -> "Hosted | None":
         """The same model with the numbers of `models.draws` in place of random ones; None if that cannot be done."""

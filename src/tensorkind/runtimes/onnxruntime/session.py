@@ -7,6 +7,7 @@ import ctypes
 import math
 import re
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,12 @@ def _register_libraries(settings: Any, listed: str) -> None:
         settings.register_custom_ops_library(str(path.absolute()) if path.is_file() else library)
 
 
+@cache
+def _load_cuda() -> None:
+    """A build for CUDA does not look for the libraries that pip installed unless it is told to."""
+    ort.preload_dlls()
+
+
 def _is_foreign(element: DType) -> bool:
     """Whether it is one of the types that NumPy lacks, and that ONNX Runtime's `run` therefore refuses."""
     return element.kind is not Kind.STRING and not hasattr(np, element.name)
@@ -95,6 +102,7 @@ class OrtSession:
         if _LIBRARIES in provider_settings:
             _register_libraries(settings, provider_settings.pop(_LIBRARIES))
         if provider != _CPU:
+            _load_cuda()
             settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         content = source.content if isinstance(source.content, bytes) else str(source.content)
         try:
@@ -106,7 +114,8 @@ class OrtSession:
                     f"name its library with @onnxruntime:{_LIBRARIES}=LIBRARY."
                 ) from None
             raise
-        self.notes: tuple[str, ...] = () if provider == _CPU or source.is_variant else (self._share_of(provider),)
+        if provider != _CPU and not source.is_variant:
+            self._describe(provider)
 
         self._input_names: Sequence[str] = source.binding
         self._output_names = source.outputs
@@ -118,12 +127,18 @@ class OrtSession:
         }
         self._plain = [name for name in types if name not in self._foreign]
 
-    def _share_of(self, provider: str) -> str:
+    def _describe(self, provider: str) -> None:
+        if provider not in self._session.get_providers():
+            raise ModelError(f"{provider} did not start. Its libraries, its driver or its device may be missing.")
         parts = self._session.get_provider_graph_assignment_info()
         taken = sum(len(part.get_nodes()) for part in parts if part.ep_name == provider)
         if not taken:
             raise ModelError(f"{provider} takes no operator of this model, so all of it would run on the CPU.")
-        return f"{provider} took {taken} of {sum(len(part.get_nodes()) for part in parts)} operators."
+        note = f"{provider} took {taken} of {sum(len(part.get_nodes()) for part in parts)} operators."
+        if self._session.get_provider_options()[provider].get("use_tf32") == "1":
+            self.multiplies_in = dtype("float16")  # which has the precision of TF32
+            note += " Its float32 products may be TF32; use_tf32=0 turns that off."
+        self.notes = (note,)
 
     def run(self, inputs: Sequence[Value]) -> list[Value]:
         given = zip(self._input_names, inputs, strict=True)

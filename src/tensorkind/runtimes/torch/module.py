@@ -12,8 +12,9 @@ import torch
 
 from tensorkind.dtypes import SCALARS, DType, dtype
 from tensorkind.errors import ModelError
-from tensorkind.models.graph import Graph, Role, Source
+from tensorkind.models.graph import Graph, Operator, Role, Source
 from tensorkind.models.origins import is_users, source_line
+from tensorkind.models.torch.asserts import guarded
 from tensorkind.models.torch.graph import TorchGraph, graph_of
 from tensorkind.models.torch.tape import Origin, Tape
 from tensorkind.models.torch.tensors import to_array, to_tensor
@@ -38,11 +39,15 @@ class TorchModule(Hosted):
         self.kernels = "torch:compiled" if is_compiled else "torch"
         self.why_closed = f"{label} is compiled, so its inner tensors cannot be seen." if is_compiled else None
         tensors = list(self._named_tensors().values())
-        self._device = tensors[0].device if tensors else torch.device("cpu")
+        self._own_device = tensors[0].device if tensors else None
         self._float = next((dtype(t.dtype) for t in tensors if t.is_floating_point() and t.itemsize > 1), None)
         self._written: dict[tuple[object, ...], torch.Tensor] = {}  # what calls change in place, as traces have shown
         self._has_fixed_draws = False
         self.notes = _training_notes(plain, label)
+
+    @property
+    def _device(self) -> torch.device:
+        return self._own_device or self.example_device or torch.device("cpu")
 
     def element_type(self, offered: DType) -> DType:
         if offered.is_float:
@@ -64,6 +69,11 @@ class TorchModule(Hosted):
         finally:
             torch.set_num_threads(usual)
 
+    def as_it_runs(self, graph: Graph) -> Graph:
+        if self._device.type != "cuda" or not torch.cuda.is_tf32_supported():
+            return graph
+        return graph.multiplying_in(SCALARS["float16"], _may_use_tf32)
+
     def with_fixed_draws(self, graph: Graph) -> Hosted | None:
         if self.why_closed or any(op.type not in DISTRIBUTIONS for op in graph.operators if op.role is Role.RANDOM):
             return None
@@ -76,7 +86,7 @@ class TorchModule(Hosted):
         with self._borrowed() as snapshot:
             for fed in samples:
                 with nullcontext() if keep_state else seeded(self._device):
-                    results.append(_arrays(self._call(interface, self._tensors(fed), nullcontext())))
+                    results.append(_arrays(self._call(interface, self._tensors(fed), self._guard())))
                 if not keep_state and len(results) < len(samples):
                     snapshot.restore()
         return results
@@ -99,7 +109,7 @@ class TorchModule(Hosted):
 
             @contextmanager
             def recording() -> Iterator[None]:
-                with level(), tape:
+                with level(), guarded(), tape:
                     yield
 
             if "torch._dynamo" in sys.modules:  # else nothing can have been compiled
@@ -138,6 +148,9 @@ class TorchModule(Hosted):
             finally:
                 snapshot.restore()
 
+    def _guard(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.why_closed else guarded()
+
     def _tensors(self, fed: Values) -> dict[str, torch.Tensor]:
         """Copies, since the module may write to them."""
         return {name: to_tensor(values.copy(), self._device) for name, values in fed.items()}
@@ -169,6 +182,16 @@ class TorchModule(Hosted):
                 module = self._paths.get(id(frame.f_locals.get("self")))
             frame = frame.f_back
         return module or None, source
+
+
+def _may_use_tf32(product: Operator) -> bool:
+    """TF32 has the precision of float16. Convolutions and recurrent layers that cuDNN does not take are matmuls."""
+    switches = [torch.backends.cuda.matmul]
+    if product.kind.startswith("conv"):
+        switches.append(torch.backends.cudnn.conv)
+    if product.type in ("lstm", "gru", "rnn_tanh", "rnn_relu", "_cudnn_rnn"):
+        switches.append(torch.backends.cudnn.rnn)
+    return any(switch.fp32_precision == "tf32" for switch in switches)
 
 
 def _arrays(results: Sequence[Leaf]) -> Values:
