@@ -137,7 +137,7 @@ def library():
             ]:
                 tk.save(path, tensors)
                 best = best_seconds({"own": own, "theirs": theirs}, budget=0.6, rounds=6)
-                row += [format_seconds(best["own"]), f"{best['theirs'] / best['own']:.2g}x"]
+                row += [format_seconds(best["own"]), f"{best['theirs'] / best['own']:.2f}x"]
             rows.append(row)
     return markdown_table(["In one process", "Peer", "save", "Speed-up", "load", "Speed-up"], rows)
 

@@ -6,7 +6,7 @@ One module of a network is changed, and the network is exported by the runtime's
 kept. It is then checked, with no flags, against the unchanged module. A mutant counts if the change moves that module's
 values. It is a hit if the check exits 1 and its first fault is named after that module, or after the layer that it is
 fused with. Where the unchanged network's export fails too, that is printed, and its faults are passed over.
-The int8 forms need torchao and NNCF. With --gpu the module is on the GPU, and the form is ONNX on CUDA.
+The int8 forms need torchao and NNCF. With --gpu nothing is exported: the changed network runs on the GPU, in TF32.
 """
 
 import argparse
@@ -81,26 +81,24 @@ def mutants(network, sample, kind, count):
 
 
 FORMS = ("portable.pte", "xnnpack.pte", "xnnpack-int8.pte", "float16.xml", "nncf-int8.xml")
-GPU_FORM = "cuda.onnx"
+GPU_FORM = "tf32"
 
 
 def exported(network, samples, form, stem):
+    if form == GPU_FORM:
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        return copy.deepcopy(network).cuda()
     path = stem.with_name(f"{stem.name} {form}".replace(" ", "-"))
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        if form == GPU_FORM:
-            torch.onnx.export(network, (samples[0],), path, dynamo=False)
-        else:
-            (to_openvino if form.endswith(".xml") else to_executorch)(network, samples, form, path)
+        (to_openvino if form.endswith(".xml") else to_executorch)(network, samples, form, path)
     return path
 
 
-def checked(network, path):
-    """The verdict, and the faults."""
-    if path.name.endswith(GPU_FORM):
-        network, path = copy.deepcopy(network).cuda(), f"{path}@onnxruntime:cuda"
+def checked(network, export, samples):
+    """The verdict, and the faults. A module declares no inputs, so it is given one."""
     try:
-        report = tk.check(network, path)
+        report = tk.check(network, export, inputs=(samples[0],) if isinstance(export, nn.Module) else None)
     except tk.Error as error:
         return f"error: {error}", ()
     return str(report.verdict), report.faults
@@ -110,19 +108,20 @@ def trials_of(make, form, arguments):
     (network, samples), folder = built(make), arguments.folder / make.__name__
     honest = exported(network, samples, form, folder / "honest")
     if not arguments.build:
-        verdict, faults = checked(network, honest)
+        verdict, faults = checked(network, honest, samples)
         known = {fault.module for fault in faults if verdict in EXIT_1}
         print(f"honest: {make.__name__} {form}: {verdict}", *(f"at {module}" for module in known), flush=True)
     for kind in KINDS:
         for site, names, mutant in mutants(network, samples[0], kind, arguments.sites):
-            path = exported(mutant, samples, form, folder / f"{kind} {site}")
+            export = exported(mutant, samples, form, folder / f"{kind} {site}")
             if arguments.build:
                 continue
-            verdict, faults = checked(network, path)
+            verdict, faults = checked(network, export, samples)
             first = next((fault for fault in faults if fault.module not in known - names), None)
             is_hit = verdict in EXIT_1 and first is not None and first.module in names
             if not is_hit:
-                print(f"missed: {path}: {verdict}, first {first and (first.op, first.module)}", flush=True)
+                named = first and (first.op, first.module)
+                print(f"missed: {make.__name__} {form}, {kind} at {site}: {verdict}, first {named}", flush=True)
             yield Trial(form, kind, verdict in EXIT_1, is_hit)
 
 
@@ -133,7 +132,7 @@ def main():
     parser.add_argument("--form", action="append", help=f"those of {', '.join(FORMS)} that hold this; may be repeated")
     parser.add_argument("--sites", type=int, default=2, help="mutants for each network and kind, at most")
     parser.add_argument("--build", action="store_true", help="only exports; nothing is checked")
-    parser.add_argument("--gpu", action="store_true", help="needs onnxruntime-gpu")
+    parser.add_argument("--gpu", action="store_true", help="needs an NVIDIA GPU")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
