@@ -78,6 +78,27 @@ def test_a_package_on_node_path_is_used(web, cli, bare):
     assert (found["available"], found["location"]) == (True, str(find_web_package()))
 
 
+def test_the_converter_asks_for_a_python_that_can_run_it(tosa, cli, bare):
+    folder = Path(bare["PATH"])
+    for name in TOSA_TOOLS[:-1]:
+        (folder / name).symlink_to(find_tosa_tool(name).command[0])
+    (folder / "python3.13").write_text("#!/bin/sh\nexit 127\n")  # as pyenv's does, for a version that is not chosen
+    (folder / "python3.13").chmod(0o755)
+    done = cli("runtimes", "install", "tosa", env=bare)
+    assert (done.returncode, "python3.13, python3.12, python3.11 on the PATH" in done.stderr) == (2, True)
+
+
+@pytest.mark.slow
+def test_the_converter_is_installed_again_once_its_python_is_gone(cli, tmp_path):
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    assert cli("runtimes", "install", "tosa", env=environment).returncode == 0
+    (noted,) = tmp_path.glob("*/*/*/interpreter.txt")
+    noted.write_text(str(tmp_path / "gone"))
+    assert "runtimes install tosa" in cli("check", f"{EXAMPLES}/model.tflite@tosa", env=environment).stderr
+    assert cli("runtimes", "install", "tosa", env=environment).returncode == 0
+    assert cli("check", f"{EXAMPLES}/model.tflite@tosa", env=environment).returncode == 0
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "runtime"), [("model.tflite", "tosa"), ("model.onnx", "web")])
 def test_installing_twice_at_once_gives_one_working_copy(cli, tmp_path, model, runtime):

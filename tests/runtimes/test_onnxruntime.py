@@ -76,9 +76,8 @@ def test_a_providers_setting_may_hold_commas(examples):
 
 
 def test_a_library_of_custom_operators(tmp_path):
-    if not (package := importlib.util.find_spec("onnxruntime_extensions")):
-        pytest.skip("needs onnxruntime-extensions")
-    (library,) = Path(package.origin).parent.glob("_extensions_pydll*.so")
+    if not (library := next(Path(sys.prefix).glob("onnxruntime-extensions/*/_extensions_pydll*.so"), None)):
+        pytest.skip("needs onnxruntime-extensions, which .ci/run unpacks")
     nodes = [
         helper.make_node("NegPos", ["x"], ["low", "high"], domain="ai.onnx.contrib"),
         helper.make_node("Sub", ["high", "low"], ["y"]),
