@@ -68,7 +68,9 @@ def quantize_linear(x: np.ndarray, scale: float, zero_point: int) -> Call:
         [helper.make_tensor_value_info(name, tk.dtype(kind).code("onnx"), x.shape)]
         for name, kind in (("x", "float32"), ("y", "int8"))
     ]
-    constants = list(map(numpy_helper.from_array, (np.array(scale, np.float32), np.array(zero_point, np.int8)), "sz"))
+    constants = list(
+        map(numpy_helper.from_array, (np.array(scale, np.float32), np.array(zero_point, np.int8)), "sz", strict=True)
+    )
     graph = helper.make_graph([helper.make_node("QuantizeLinear", ["x", "s", "z"], ["y"])], "q", *ends, constants)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11)
     options = onnxruntime.SessionOptions()

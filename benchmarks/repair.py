@@ -124,7 +124,7 @@ def beside_nncf(folder, scratch, calibrated_on):
         """NNCF passes some of the samples, and ranks them by the second result."""
         places = list(items)
         actual = outputs_of(model, [feeds[place] for place in places])
-        return snr_db(actual, expected[places]), list(map(snr_db, actual, expected[places]))
+        return snr_db(actual, expected[places]), list(map(snr_db, actual, expected[places], strict=True))
 
     start = time.perf_counter()
     onnx.save(nncf.quantize(model, calibration), candidate := scratch / "int8.onnx")

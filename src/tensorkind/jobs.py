@@ -1,18 +1,13 @@
 """Independent jobs, such as samples or a checkpoint's shards, here or on a Dask cluster."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TypeVar
 
 from tensorkind.errors import InputError
 from tensorkind.numerics.threads import core_count
 
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 # Called with the work done so far and the total.
 Progress = Callable[[int, int], None]
 
@@ -46,7 +41,7 @@ def executor(cluster: str | None = None, *, workers: int | None = None) -> Itera
         yield client.get_executor(pure=False)
 
 
-def ordered_map(
+def ordered_map[Job, Result](
     executor: Executor, function: Callable[[Job], Result], jobs: Iterable[Job], window: int = 2 * CORES
 ) -> Iterator[Result]:
     """Yields `function(job)` in the order of `jobs`, with at most `window` of them submitted and not yet yielded."""

@@ -1,5 +1,6 @@
 """Files that torch.save writes."""
 
+import io
 import json
 import os
 import sys
@@ -14,7 +15,26 @@ import tensorkind as tk
 torch = pytest.importorskip("torch")
 
 
-@pytest.mark.parametrize("options", [{}, {"_use_new_zipfile_serialization": False}])
+def reads_the_old_format():
+    torch.save(torch.ones(1), file := io.BytesIO(), **OLD_FORMAT)
+    try:
+        return bool(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    except Exception:
+        return False
+
+
+OLD_FORMAT = {"_use_new_zipfile_serialization": False}
+FORMATS = [{}, OLD_FORMAT] if reads_the_old_format() else [{}]
+
+
+@pytest.mark.skipif(OLD_FORMAT in FORMATS, reason="this torch still reads it")
+def test_the_old_format_is_refused_where_torch_refuses_it():
+    torch.save(torch.ones(1), "a.pt", **OLD_FORMAT)
+    with pytest.raises(tk.Error, match=r"a.pt: it is a pickle from before torch 1.6.*save it again"):
+        tk.load("a.pt")
+
+
+@pytest.mark.parametrize("options", FORMATS)
 @pytest.mark.parametrize("path", ["a.pt", "a.pth", "a.bin"])
 def test_nested_state_with_shared_storage(path, options):
     base = torch.arange(24.0).reshape(4, 6)
@@ -93,7 +113,7 @@ class MakesAFolder:
         return os.mkdir, ("ran",)
 
 
-@pytest.mark.parametrize("options", [{}, {"_use_new_zipfile_serialization": False}])
+@pytest.mark.parametrize("options", FORMATS)
 def test_a_file_never_runs_code(options, monkeypatch):
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     torch.save({"w": torch.ones(1), "x": MakesAFolder()}, "a.bin", **options)
@@ -111,9 +131,10 @@ def test_refusals_name_the_cause():
         torch.save(content, "a.pt")
         with pytest.raises(tk.Error, match=cause):
             tk.load("a.pt")
-    torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save("a.pt")
-    with pytest.raises(tk.Error, match="TorchScript"):
-        tk.load("a.pt")
+    if hasattr(torch.jit, "trace"):
+        torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save("a.pt")
+        with pytest.raises(tk.Error, match="TorchScript"):
+            tk.load("a.pt")
     Path("a.pt").write_bytes(Path("a.pt").read_bytes()[:-40])
     with pytest.raises(tk.Error, match="truncated"):
         tk.load("a.pt")

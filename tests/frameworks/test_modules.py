@@ -234,9 +234,16 @@ def test_a_compiled_module_really_runs_compiled():
 def test_torchscript_and_methods():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        scripted = torch.jit.script(mlp())
+        scripted = torch.jit.script(mlp()) if hasattr(torch.jit, "script") else mlp()
     assert tk.check(mlp().forward, scripted, inputs=(X,)).ok
     assert tk.check(scaled(mlp(), "0.bias"), scripted, inputs=(X,)).faults[0].module == "0"
+
+
+def test_annotations_that_only_a_type_checker_can_resolve():
+    def forward(self, x: Unimported) -> Unimported:  # noqa: F821
+        return x.tanh()
+
+    assert tk.check(module_of(forward), lambda x: np.tanh(x), inputs=(X,)).ok
 
 
 def test_a_function_on_arrays():

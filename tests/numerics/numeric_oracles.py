@@ -77,7 +77,7 @@ def run_onnx(operator, inputs, result_type, shape, output=0, outputs=1, **attrib
         operator,
         [],
         [onnx.helper.make_tensor_value_info(results[output], code, shape)],
-        list(map(onnx.numpy_helper.from_array, map(np.asarray, inputs), names)),
+        list(map(onnx.numpy_helper.from_array, map(np.asarray, inputs), names, strict=True)),
     )
     model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 25)], ir_version=13)
     options = onnxruntime.SessionOptions()

@@ -139,7 +139,7 @@ def test_free_sizes_stay_within_their_bounds(tmp_path):
     )
     report = tk.check(module, path)
     assert (report.ok, report.inputs[0].shape) == (True, (1, 9, 4))
-    with tk.open(path) as model, pytest.raises(tk.Error, match="maximum capacity of 36 elements"):
+    with tk.open(path) as model, pytest.raises(tk.Error, match=r"maximum capacity of 36 elements|upper bound is 9"):
         model.run(np.ones((1, 10, 4), np.float32))
 
 

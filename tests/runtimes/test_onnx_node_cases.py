@@ -24,7 +24,7 @@ def plain(value):
 def matches(actual, expected, case):
     if isinstance(expected, list) or expected is None:
         return (not actual and not expected) or (
-            len(actual) == len(expected) and all(map(matches, actual, expected, [case] * len(actual)))
+            len(actual) == len(expected) and all(map(matches, actual, expected, [case] * len(actual), strict=True))
         )
     expected = np.asarray(expected)
     if not isinstance(actual, np.ndarray) or actual.shape != expected.shape:
@@ -41,7 +41,7 @@ def passes(run, case):
         results = run([np.asarray(value) if isinstance(value, np.generic) else value for value in inputs])
     except Exception:
         return False
-    return all(map(matches, results, expected, [case] * len(expected)))
+    return len(results) == len(expected) and all(map(matches, results, expected, [case] * len(expected), strict=True))
 
 
 def directly(content):

@@ -1,6 +1,5 @@
 """ONNX Runtime's own format, options and awkward types."""
 
-import importlib.util
 import subprocess
 import sys
 from pathlib import Path

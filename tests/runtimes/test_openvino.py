@@ -39,7 +39,7 @@ def network(path, *, quantized=None, half=False, fault=None):
             high = np.linspace(2.5, 4, int(np.prod(shape)), dtype=np.float32).reshape(shape)
             low = high * np.float32(0 if place else -128 / 127)
             x = ops.fake_quantize(x, low, high, low, high, 256)
-            scale = np.abs(weights).max((1, 2, 3), keepdims=True) / 127
+            scale = np.abs(weights).max((1, 2, 3), keepdims=True) / 63  # 8 bits saturate without VNNI
             weights = ops.multiply(ops.convert(ops.constant(np.rint(weights / scale).astype(np.int8)), "f32"), scale)
         pads = ([2, 1], [0, 1]) if is_faulty and fault == "padding" else ([1, 1], [1, 1])
         x = ops.convolution(x, weights, [1, 1], *pads, [1, 1], name=f"conv{place}")

@@ -77,7 +77,7 @@ def test_integer_results_are_exact(kind, dtype, sizes, window, strides, same):
         mean = Fraction(sum(values), len(values))
         return max(values) if kind == "MaxPool3D" else math.copysign(math.floor(abs(mean) + Fraction(1, 2)), mean)
 
-    axes = list(map(spans, sizes, window, strides))
+    axes = list(map(spans, sizes, window, strides, strict=True))
     assert (actual.dtype, actual.shape) == (x.dtype, (1, *map(len, axes), 1))
     assert actual.ravel().tolist() == [pooled(x[0][box].ravel().tolist()) for box in itertools.product(*axes)]
 

@@ -24,7 +24,7 @@ class Encoding:
     quantization: Quantization | None = None
 
     @classmethod
-    def of(cls, spec: TensorSpec) -> "Encoding":
+    def of(cls, spec: TensorSpec) -> Encoding:
         return cls(spec.dtype, spec.quantization)
 
     @property
@@ -57,7 +57,7 @@ class Encoding:
             return self.dtype.float_format.mantissa_bits + 1
         return self.dtype.bits if self.quantization else math.inf
 
-    def stacked(self) -> "Encoding":
+    def stacked(self) -> Encoding:
         """For the same tensor behind a new leading axis."""
         given = self.quantization
         if given is None or given.axis is None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 from tensorkind.checking.settings import Data, Feeding, Tolerance
 from tensorkind.jobs import Progress
@@ -10,7 +10,7 @@ from tensorkind.runtimes.worker.process import DEFAULT_TIMEOUT
 
 Stages = Callable[[str], Progress]  # starts the next stage of the work, under a label
 # A path, a model's bytes, a function, or a framework's model, which cannot be named without importing that.
-SideLike: TypeAlias = Any
+type SideLike = Any
 
 
 def unseen(label: str) -> Progress:

@@ -95,7 +95,7 @@ class Session:
                 Watched(
                     pair,
                     choice_of(pair, graphs, example, is_asked=is_asked),
-                    holds_scores=any(map(holds_scores, graphs, pair.names)),
+                    holds_scores=any(map(holds_scores, graphs, pair.names, strict=True)),
                 )
                 for pair, example in zip(plan.outputs, examples, strict=True)
             ]

@@ -83,7 +83,7 @@ class Feeding:
         seed: int,
         tokenizer: str | os.PathLike[str] | None,
         normalize: str | tuple[Sequence[float], Sequence[float]] | None,
-    ) -> "Feeding":
+    ) -> Feeding:
         data: list[tuple[str | None, Data]]
         if isinstance(inputs, Mapping):
             data = list(inputs.items())

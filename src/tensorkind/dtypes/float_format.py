@@ -1,7 +1,5 @@
 """The bit layout of a floating type, and the limits that follow from it."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from enum import StrEnum

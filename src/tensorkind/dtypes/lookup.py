@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from functools import cache, lru_cache
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from tensorkind.dtypes.catalog import LANE_NAMES
 from tensorkind.dtypes.core import ECOSYSTEMS, NUMPY_TAG, SCALARS, TYPES, VECTORS, DType, Ecosystem, find_ecosystem
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import numpy as np
 
 # Also torch dtypes, which cannot be named without importing torch.
-DTypeLike: TypeAlias = "DType | str | np.dtype[Any] | type | Any"
+type DTypeLike = "DType | str | np.dtype[Any] | type | Any"
 
 _NICKNAMES = {
     "half": "float16",
@@ -129,7 +129,7 @@ def _from_numpy(source: Any) -> DType:
         if source is None:
             raise TypeError  # NumPy would read it as float64
         native = np.dtype(source)
-    except (TypeError, ValueError, SyntaxError):
+    except TypeError, ValueError, SyntaxError:
         raise DTypeError(
             f"{source!r:.80} is not an element type; expected a name, or a NumPy or torch dtype."
         ) from None

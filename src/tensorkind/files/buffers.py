@@ -1,18 +1,16 @@
 """Bytes that cost no private memory: mapped files, and scratch space that moves to disk as it grows."""
 
-from __future__ import annotations
-
 import mmap
 import os
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorkind.errors import InputError
 
-Bytes: TypeAlias = NDArray[np.uint8]
+type Bytes = NDArray[np.uint8]
 
 # A mapping keeps its file open, and a folder may hold more small files than a process may have open.
 MAP_FROM = 1 << 18

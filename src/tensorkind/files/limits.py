@@ -1,7 +1,5 @@
 """What a tensor file may claim, and how a file that breaks the rules is reported."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterator

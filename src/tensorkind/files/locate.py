@@ -1,7 +1,5 @@
 """From the name that a user or a file gives to a path on this machine."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path, PureWindowsPath

@@ -1,7 +1,5 @@
 """Casts stored bytes as they are. Arrays of narrow floats need ml_dtypes, whose import takes longer than most files."""
 
-from __future__ import annotations
-
 from functools import cache
 
 import numpy as np

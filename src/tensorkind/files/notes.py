@@ -3,8 +3,6 @@
 A format holds named tensors of some types, and text metadata. Everything else is recorded here, the same way for all.
 """
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """What an output may replace: an earlier output of its own kind, and never an input."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 

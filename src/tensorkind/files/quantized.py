@@ -1,7 +1,5 @@
 """Quantised tensors to and from real values, piece by piece."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """Chooses tensors by globs on their names."""
 
-from __future__ import annotations
-
 import fnmatch
 import re
 from collections.abc import Collection, Sequence

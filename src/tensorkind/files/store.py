@@ -1,7 +1,5 @@
 """`load` and `save`, for every format."""
 
-from __future__ import annotations
-
 import gc
 import operator
 import os

@@ -1,11 +1,9 @@
 """Works through tensors piece by piece, on every core, in bounded memory."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 import numpy as np
 
@@ -13,9 +11,6 @@ from tensorkind.files.tensors import Tensor
 from tensorkind.files.values import SPAN, Values, spans
 from tensorkind.jobs import executor, ordered_map
 from tensorkind.numerics.threads import get_threads
-
-Subject = TypeVar("Subject")
-Result = TypeVar("Result")
 
 _BATCH_ELEMENTS = 4 * SPAN
 # Threads only contend for the interpreter lock on pieces smaller than this.
@@ -25,7 +20,7 @@ _MAX_THREADS = 6
 _HEAP_KEPT_BYTES = 12 << 20
 
 
-def map_pieces(
+def map_pieces[Subject, Result](
     function: Callable[[Subject, int, int], Result], subjects: Iterable[tuple[Subject, int]]
 ) -> Iterator[Result]:
     """Yields `function(subject, start, stop)` in order, for every span of each subject of the given size."""
@@ -66,7 +61,7 @@ def write_packed(file: BinaryIO, placed: Iterable[tuple[Tensor, int]]) -> None:
     file.seek(0, 2)
 
 
-def _batches(subjects: Iterable[tuple[Subject, int]]) -> Iterator[list[tuple[Subject, int, int]]]:
+def _batches[Subject](subjects: Iterable[tuple[Subject, int]]) -> Iterator[list[tuple[Subject, int, int]]]:
     batch, elements = [], 0
     for subject, size in subjects:
         for start, stop in [(0, size)] if 0 < size <= SPAN else spans(size):
@@ -79,11 +74,11 @@ def _batches(subjects: Iterable[tuple[Subject, int]]) -> Iterator[list[tuple[Sub
         yield batch
 
 
-def _is_small(batch: list[tuple[Subject, int, int]]) -> bool:
+def _is_small[Subject](batch: list[tuple[Subject, int, int]]) -> bool:
     return len(batch) * _THREADED_FROM > _BATCH_ELEMENTS
 
 
-def _drain(items: list[Result]) -> Iterator[Result]:
+def _drain[Result](items: list[Result]) -> Iterator[Result]:
     """Yields the items without keeping them alive."""
     while items:
         yield items.pop(0)

@@ -1,7 +1,5 @@
 """Statistics and histograms of a file's tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,13 +1,11 @@
 """What every format reads into and writes from: described tensors whose values are opened on demand."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +19,7 @@ from tensorkind.files.values import ArrayValues, PackedValues, Reinterpreted, Va
 from tensorkind.numerics.arrays import Array, as_array
 from tensorkind.numerics.quantized import BLOCK_SCHEMES, Quantized
 
-Value: TypeAlias = Array | Quantized
+type Value = Array | Quantized
 
 
 @dataclass(frozen=True)

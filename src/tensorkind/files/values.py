@@ -1,11 +1,8 @@
 """A tensor's elements, readable piece by piece and from several threads."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
 
 import numpy as np
 
@@ -14,7 +11,7 @@ from tensorkind.files.buffers import Buffer, Bytes, Spool, as_bytes
 from tensorkind.numerics.arrays import Array
 from tensorkind.numerics.tiles import contiguous
 
-Box: TypeAlias = tuple[slice, ...]
+type Box = tuple[slice, ...]
 
 # Elements in one piece. A multiple of 8, so that a piece of any packed type starts on a byte.
 SPAN = 1 << 19

@@ -1,7 +1,5 @@
 """A tensor seen in another arrangement, without copying it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import replace

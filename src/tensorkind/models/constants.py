@@ -39,7 +39,7 @@ class Constant:
     factor: Array | float = 1.0  # `values` over that tensor's
 
     @classmethod
-    def decode(cls, stored: Array, spec: TensorSpec, slot: Hashable = None) -> "Constant | None":
+    def decode(cls, stored: Array, spec: TensorSpec, slot: Hashable = None) -> Constant | None:
         """None for shapes, indices, strings and the like."""
         from tensorkind.numerics.cast import cast
         from tensorkind.numerics.quantize import dequantize
@@ -65,7 +65,7 @@ class Constant:
         limits = element.min + (element.min < 0), element.max
         return cls(values, Use.OTHER, step, _FLOAT32_EPS, stored, limits, is_scaled=scales is not None, is_rounded=True)
 
-    def stored_as(self, spec: TensorSpec) -> "Constant":
+    def stored_as(self, spec: TensorSpec) -> Constant:
         """After the graph itself has rounded it to a narrower type."""
         from tensorkind.numerics.cast import cast
         from tensorkind.numerics.quantize import quantize
@@ -77,7 +77,7 @@ class Constant:
             stored = cast(self.values, spec.dtype, overflow="saturate")
         return Constant.decode(stored, spec) or self
 
-    def used_as(self, use: Use, factor: float = 1.0) -> "Constant":
+    def used_as(self, use: Use, factor: float = 1.0) -> Constant:
         if factor == 1:
             return replace(self, use=use)
         values, step = np.asarray(self.values * np.float32(factor)), self.step * abs(factor)

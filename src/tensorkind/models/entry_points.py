@@ -1,6 +1,6 @@
 """Finds plug-ins. Reading entry points opens a file of every installed package, so it is done only when needed."""
 
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from tensorkind.errors import ModelError
 
@@ -10,16 +10,13 @@ class _Named(Protocol):
     def name(self) -> str: ...
 
 
-Record = TypeVar("Record", bound=_Named)
-
-
 def names_in(group: str) -> list[str]:
     from importlib.metadata import entry_points
 
     return sorted(entry_points(group=group).names)
 
 
-def load(group: str, name: str, kind: type[Record]) -> Record | None:
+def load[Record: _Named](group: str, name: str, kind: type[Record]) -> Record | None:
     """Only the plug-in of that name is imported, so a broken one harms no other."""
     from importlib.metadata import entry_points
 

@@ -153,11 +153,11 @@ class Graph(ABC):
         """Whether making the tensor an output leaves the arithmetic, fused quantised operators above all, as it is."""
         return True
 
-    def bodies(self, operator: Operator) -> "Sequence[Graph]":
+    def bodies(self, operator: Operator) -> Sequence[Graph]:
         """The branches and loops inside an operator, at any depth. They can be read, but not rewritten or run."""
         return ()
 
-    def inlined(self) -> "Graph":
+    def inlined(self) -> Graph:
         """The same model, with each call of a function or a composite replaced by the operators in it."""
         return self
 
@@ -165,11 +165,11 @@ class Graph(ABC):
         """What `with_constants` calls one of `constants`, here or in a body; None if it cannot be replaced."""
         return None
 
-    def with_constants(self, values: Mapping[Hashable, NDArray[Any]]) -> "Graph":
+    def with_constants(self, values: Mapping[Hashable, NDArray[Any]]) -> Graph:
         """A graph whose variants hold other values, rounded to the stored type, in these slots."""
         return self
 
-    def multiplying_in(self, element: DType, is_affected: Callable[[Operator], bool] = lambda _: True) -> "Graph":
+    def multiplying_in(self, element: DType, is_affected: Callable[[Operator], bool] = lambda _: True) -> Graph:
         """As it runs where the factors of float32 products are first rounded to the precision of a narrower float."""
 
         def rounds(graph: Graph, operator: Operator) -> bool:
@@ -183,11 +183,11 @@ class Graph(ABC):
         operators = tuple(map(marked, self.operators))
         return self if operators == self.operators else replace(self, operators=operators)
 
-    def with_fixed_draws(self) -> "Graph | None":
+    def with_fixed_draws(self) -> Graph | None:
         """The same model with the numbers of `models.draws` in place of random ones; None if that cannot be done."""
         return None
 
-    def spliced(self, guest: "Graph", seams: Sequence[Seam]) -> bytes:
+    def spliced(self, guest: Graph, seams: Sequence[Seam]) -> bytes:
         """The file of this model with some operators from another of its format, if it `can_splice`."""
         raise NotImplementedError
 
@@ -277,11 +277,11 @@ class Graph(ABC):
         """The names of its tensors in the format's own order, if the format numbers them."""
         return ()
 
-    def is_written_like(self, other: "Graph") -> bool:
+    def is_written_like(self, other: Graph) -> bool:
         """Whether both come from one format, and so share their layouts and operator types."""
         return type(self) is type(other)
 
-    def lays_out_like(self, other: "Graph") -> bool:
+    def lays_out_like(self, other: Graph) -> bool:
         """Whether the other's inputs and outputs of the same shapes must have their axes in the same order."""
         return self.is_written_like(other)
 

@@ -1,7 +1,5 @@
 """Affine quantisation, real = (stored - zero_point) * scale: checks or chooses the parameters and runs the kernels."""
 
-from __future__ import annotations
-
 import math
 from functools import cache
 from typing import Any

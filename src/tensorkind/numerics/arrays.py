@@ -1,8 +1,6 @@
 """Takes in arrays from NumPy, Python, torch and DLPack producers without copying them."""
 
-from __future__ import annotations
-
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +9,9 @@ from tensorkind.dtypes import SCALARS, DType, DTypeLike, Kind
 from tensorkind.dtypes import dtype as find_dtype
 from tensorkind.errors import DTypeError, InputError
 
-Array: TypeAlias = NDArray[Any]
-ArrayLike: TypeAlias = Any  # also torch tensors, which cannot be named without importing torch
-Shape: TypeAlias = "int | tuple[int, ...] | list[int]"
+type Array = NDArray[Any]
+type ArrayLike = Any  # also torch tensors, which cannot be named without importing torch
+type Shape = "int | tuple[int, ...] | list[int]"
 
 
 def as_array(source: ArrayLike) -> Array:

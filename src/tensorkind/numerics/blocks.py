@@ -1,7 +1,5 @@
 """Quantises to the MX formats and NVFP4."""
 
-from __future__ import annotations
-
 from functools import cache
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Converts between any two numeric types, correctly rounded in one step."""
 
-from __future__ import annotations
-
 import hashlib
 from functools import cache, partial
 from typing import Any, NamedTuple, NoReturn

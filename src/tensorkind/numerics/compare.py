@@ -1,7 +1,5 @@
 """Compares two tensors of any types in one pass."""
 
-from __future__ import annotations
-
 import math
 from contextlib import suppress
 from dataclasses import dataclass
@@ -192,7 +190,7 @@ def _equal_strings(actual: Array, expected: Array) -> Array:
             equal: Array = actual == expected
             if equal.all() or _text_type(actual[~equal]) is kind:  # what equals text needs no look at its type
                 return equal
-    return np.fromiter(map(_same_text, actual, expected), bool, actual.size)
+    return np.fromiter(map(_same_text, actual, expected, strict=True), bool, actual.size)
 
 
 def _text_type(array: Array) -> type | None:

@@ -1,7 +1,5 @@
 """Imports DLPack tensors of every element type; `numpy.from_dlpack` refuses bfloat16 and the float8 types."""
 
-from __future__ import annotations
-
 import ctypes
 from types import SimpleNamespace
 from typing import Any
@@ -51,7 +49,7 @@ def is_on_host(producer: Any) -> bool:
     locate = getattr(producer, "__dlpack_device__", lambda: _CPU)
     try:
         return locate()[0] in _HOST_DEVICES
-    except (ValueError, BufferError):  # a device that DLPack has no code for, or several
+    except ValueError, BufferError:  # a device that DLPack has no code for, or several
         return False
 
 

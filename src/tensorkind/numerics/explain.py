@@ -1,7 +1,5 @@
 """Says why two tensors differ, where their numbers show it. Each cause is a prediction that is tested on them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Which elements of a tensor share a scale: all of them, a slice along an axis, or a block along it."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache

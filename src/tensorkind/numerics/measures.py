@@ -1,7 +1,5 @@
 """The result of comparing two tensors."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import NamedTuple

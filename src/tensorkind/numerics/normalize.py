@@ -1,8 +1,6 @@
 """Integers as floats in [0, 1] or [-1, 1], the way GPU textures read and write them."""
 
-from __future__ import annotations
-
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, get_args
 
 from tensorkind.dtypes import DType, DTypeLike
 from tensorkind.dtypes import dtype as find_dtype
@@ -13,7 +11,7 @@ from tensorkind.numerics.cast import refuse
 from tensorkind.numerics.rules import require_choice
 from tensorkind.numerics.tiles import produce, run_tiles
 
-Rule: TypeAlias = Literal["texture", "plain"]
+type Rule = Literal["texture", "plain"]
 
 
 def normalize(x: ArrayLike, dtype: DTypeLike = "float32", *, rule: Rule = "texture") -> Array:
@@ -54,7 +52,7 @@ def _rescaled(array: Array, source: DType, target: DType, working: DType, rule: 
 
 def _working_type(integer: DType, real: DType, rule: Rule) -> DType:
     """The plain rule computes as C would; the texture rule widens for integers that float32 cannot hold."""
-    require_choice("rule", rule, get_args(Rule))
+    require_choice("rule", rule, get_args(Rule.__value__))
     if not (integer.is_integer and real.is_float):
         raise DTypeError(f"Cannot hold normalised {integer} values as {real}; expected an integer and a float type.")
     types = (real, integer) if rule == "texture" else (real,)

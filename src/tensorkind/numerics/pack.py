@@ -1,7 +1,5 @@
 """Packs arrays into the bytes that files and runtimes hold: little-endian, first element in the lowest bits."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -45,7 +43,7 @@ def unpack(data: Any, dtype: DTypeLike, shape: Shape) -> Array:
     else:
         try:
             packed = np.frombuffer(data, np.uint8)
-        except (TypeError, ValueError, BufferError):
+        except TypeError, ValueError, BufferError:
             raise InputError(f"The data is a {type(data).__name__}; expected contiguous bytes or an array.") from None
     needed = target.nbytes(math.prod(sizes))
     if packed.size != needed:

@@ -1,7 +1,5 @@
 """Quantises and dequantises tensors, with affine parameters or in a block format."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import cache, lru_cache

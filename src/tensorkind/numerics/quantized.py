@@ -1,7 +1,5 @@
 """A quantised tensor, and the block formats that have a name."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

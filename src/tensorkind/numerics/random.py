@@ -1,7 +1,5 @@
 """Seeded random tensors of every type."""
 
-from __future__ import annotations
-
 import math
 import string
 from collections.abc import Callable

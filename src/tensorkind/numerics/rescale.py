@@ -1,9 +1,7 @@
 """Integer rescaling as TOSA and TFLite do it: value * multiplier / 2^shift, with no floats."""
 
-from __future__ import annotations
-
 import math
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -16,7 +14,7 @@ from tensorkind.numerics.cast import cast
 from tensorkind.numerics.grouping import find_grouping
 from tensorkind.numerics.rules import require_choice
 
-RescaleRounding: TypeAlias = Literal["single", "double", "single_away"]
+type RescaleRounding = Literal["single", "double", "single_away"]
 
 _SHIFTS = (2, 62)
 _INT16, _INT32, _INT48, _INT64 = (SCALARS[f"int{bits}"] for bits in (16, 32, 48, 64))
@@ -64,7 +62,7 @@ def rescale(
     array, target = as_array(x), find_dtype(dtype)
     if not target.is_integer or target.is_vector:
         raise DTypeError(f"Cannot rescale to {target}; expected a scalar integer type.")
-    require_choice("rounding", rounding, get_args(RescaleRounding))
+    require_choice("rounding", rounding, get_args(RescaleRounding.__value__))
     grouping = find_grouping(array.shape, axis, None)
     trailing = () if grouping.axis is None else (1,) * (array.ndim - 1 - grouping.axis)
 

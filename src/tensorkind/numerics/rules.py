@@ -1,17 +1,15 @@
 """What a cast does where libraries disagree: rounding, overflow and NaN."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, get_args
 
 from tensorkind.dtypes import SCALARS, DType, Kind
 from tensorkind.errors import InputError, suggest
 
-Rounding: TypeAlias = Literal["nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic"]
-Overflow: TypeAlias = Literal["saturate", "infinity", "nan", "wrap", "error"]
-CastRules: TypeAlias = Literal["onnx", "torch", "ml_dtypes"]
+type Rounding = Literal["nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic"]
+type Overflow = Literal["saturate", "infinity", "nan", "wrap", "error"]
+type CastRules = Literal["onnx", "torch", "ml_dtypes"]
 
 
 @dataclass(frozen=True)
@@ -93,7 +91,7 @@ def cast_rule(
         require_choice("rules", rules, _CONVENTIONS)
         rule = _CONVENTIONS[rules](source, target)
     if rounding is not None:
-        require_choice("rounding", rounding, get_args(Rounding))
+        require_choice("rounding", rounding, get_args(Rounding.__value__))
         rule = replace(rule, rounding=rounding)
     if overflow is not None:
         require_choice(f"overflow for {target}", overflow, overflow_choices(target))

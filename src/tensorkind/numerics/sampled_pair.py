@@ -1,7 +1,5 @@
 """Two differing tensors, sampled, and the test that a proposed cause must pass."""
 
-from __future__ import annotations
-
 import math
 from functools import cached_property
 

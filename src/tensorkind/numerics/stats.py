@@ -1,7 +1,5 @@
 """Summarises a tensor in one pass."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import partial, reduce

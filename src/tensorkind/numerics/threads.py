@@ -1,17 +1,12 @@
 """Shares work among threads. The caller works too, so concurrent and nested callers never wait for a free thread."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from tensorkind.errors import InputError
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _limit: int | None = None
 _jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -20,7 +15,7 @@ _helpers: list[threading.Thread] = []
 
 def core_count() -> int:
     """The CPUs that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 def set_threads(limit: int | None) -> None:
@@ -43,7 +38,7 @@ def get_threads() -> int:
     return min(cpus, int(limit))
 
 
-def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def parallel_map[Item, Result](function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """[function(item) for item in items], for a function that releases the GIL."""
     extra = min(get_threads(), len(items)) - 1 if len(items) > 1 else 0
     if not extra:

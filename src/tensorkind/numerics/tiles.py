@@ -1,7 +1,5 @@
 """Feeds arrays of any layout to a kernel in contiguous tiles, on several threads, with no full-size copy."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Vectors of one to four lanes, laid out as HIP's are."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -136,7 +136,7 @@ class _Subject:
             raise _BrokenRuleError("the same inputs gave other outputs after other runs.")
 
     def _owns_results(self) -> None:
-        if not all(map(_are_equal, self._model.program.run_many(self._feeds), self._results)):
+        if not all(map(_are_equal, self._model.program.run_many(self._feeds), self._results, strict=True)):
             raise _BrokenRuleError("runs in a row gave other outputs than single ones. Copy a buffer that is reused.")
 
     def _refuses_option(self) -> None:

@@ -39,7 +39,7 @@ class Target:
     background: Background
 
     @classmethod
-    def of(cls, watched: Sequence[Watched], tolerance: Tolerance, precision: float, *, is_invented: bool) -> "Target":
+    def of(cls, watched: Sequence[Watched], tolerance: Tolerance, precision: float, *, is_invented: bool) -> Target:
         """Faulty operators are always replaced, so what is left is rounding."""
         faithful = frozenset({Status.ROUNDING})
         return cls(watched, tolerance, Background(precision, is_invented, faithful, is_seen=True, may_flip=True))

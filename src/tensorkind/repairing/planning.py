@@ -139,7 +139,7 @@ class _Planner:
         """Those samples that this mix serves worst, and a few that stand for the others."""
         _, expected, actual = self._results(kept, batch)
         work = len(self._units) * sum(unit.arithmetic for unit in self._units)
-        return strata_of(batch.samples, list(map(self._target.error_energy, expected, actual)), work)
+        return strata_of(batch.samples, list(map(self._target.error_energy, expected, actual, strict=True)), work)
 
     def _estimator(self, *strata: Stratum) -> LossOf:
         few = Batch([sample for stratum in strata for sample in stratum.samples])

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,12 +36,11 @@ class CustomNode:
 
 # Called with the node and its input arrays; returns an array, or one for each output.
 Kernel = Callable[..., Any]
-_Kernel = TypeVar("_Kernel", bound=Kernel)
 _registered: dict[str, Kernel] = {}
 
 
 @overload
-def custom_operator(name: str) -> Callable[[_Kernel], _Kernel]: ...
+def custom_operator[Given: Kernel](name: str) -> Callable[[Given], Given]: ...
 @overload
 def custom_operator(name: str, kernel: Kernel | None) -> None: ...
 def custom_operator(name: str, kernel: Any = ...) -> Any:

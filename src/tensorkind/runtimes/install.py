@@ -67,7 +67,9 @@ def find_tosa_tool(name: str) -> Tool:
     if on_path:
         return Tool((str(Path(on_path).absolute()),), packages)
     if packages and (noted := packages / _INTERPRETER).is_file() and (python := shutil.which(noted.read_text("utf-8"))):
-        start = "import sys; sys.path.insert(0, sys.argv.pop(1)); from tosa_converter_for_tflite.cli import main; main()"
+        start = (
+            "import sys; sys.path.insert(0, sys.argv.pop(1)); from tosa_converter_for_tflite.cli import main; main()"
+        )
         return Tool((python, "-I", "-S", "-c", start, str(packages)), packages)
     raise _missing(f"Arm's {name}", "tosa")
 
@@ -140,7 +142,9 @@ class _Part:
 
 _RECIPES = {
     "tosa": (
-        _Part(lambda: map(find_tosa_tool, _NATIVE_TOOLS), partial(_pip_folder, "tosa-tools"), partial(_pip, "tosa-tools")),
+        _Part(
+            lambda: map(find_tosa_tool, _NATIVE_TOOLS), partial(_pip_folder, "tosa-tools"), partial(_pip, "tosa-tools")
+        ),
         _Part(lambda: [find_tosa_tool(_CONVERTER)], partial(_pip_folder, _CONVERTER), _pip_for_converter),
     ),
     "web": (_Part(lambda: (find_node(), find_web_package()), _web_folder, _npm),),

@@ -4,15 +4,14 @@ import os
 import re
 import tempfile
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from tensorkind.errors import ModelError
 
-Result = TypeVar("Result")
 _SOURCE_LOCATION = re.compile(r"^\[?\S+\.(?:cc|cpp|h)(?::\d+)?\]? ")
 
 
-def with_its_words(call: Callable[[], Result], failure: str) -> tuple[Result, str]:
+def with_its_words[Result](call: Callable[[], Result], failure: str) -> tuple[Result, str]:
     """Returns the result and what was printed, or raises a ModelError that says `failure` and quotes that."""
     log, cause = os.dup(2), None
     result: Any = None

@@ -50,7 +50,7 @@ class Program:
 
     _keys = itertools.count()
 
-    def __init__(self, model: "Model", source: Source, *, keep_state: bool = False) -> None:
+    def __init__(self, model: Model, source: Source, *, keep_state: bool = False) -> None:
         self.source, self._keep_state = source, keep_state
         self.loaded = Loaded()
         self._model, self._key = weakref.proxy(model), next(self._keys)  # a cycle would keep the worker alive

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from tensorkind.dtypes import DType
 from tensorkind.errors import InputError, suggest
 from tensorkind.models.graph import Graph, Source
 
 # An array with one element per item; or a list or dict of values, for a sequence or a map; or None, if optional.
-Value: TypeAlias = Any
+type Value = Any
 
 
 @dataclass(frozen=True)

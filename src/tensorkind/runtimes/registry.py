@@ -89,7 +89,7 @@ class Choice:
     def __str__(self) -> str:
         return f"{self.label}@{self.kernels}"
 
-    def against_reference_kernels(self) -> tuple["Choice", "Choice"]:
+    def against_reference_kernels(self) -> tuple[Choice, Choice]:
         """The two sides of a model that is checked alone."""
         default = find_runtime(find_format(self.format).runtime)
         if not default.reference_flags and default.name == self.runtime:
@@ -102,7 +102,7 @@ class Choice:
         reference = replace(self, runtime=default.name, options=replace(plain, flags=default.reference_flags[:1]))
         return reference, replace(self, options=plain) if self.kernels.lower() == reference.kernels else self
 
-    def next_plainest(self) -> "Choice | None":
+    def next_plainest(self) -> Choice | None:
         """What stands in for reference kernels that lack one of the model's operators."""
         flags = find_runtime(self.runtime).reference_flags[1:2]
         return replace(self, options=replace(self.options, flags=flags)) if flags else None

@@ -107,7 +107,7 @@ def value_probes(graphs: Sequence[Graph], base: Probe, precision: float) -> Iter
     """`base` has the sizes to use, and `precision` is that of the coarsest values in either model."""
     dataset = base.dataset
     inputs = {
-        place: _Input(feed, feed.recipe, list(map(reach_of, graphs, feed.pair.names)))
+        place: _Input(feed, feed.recipe, list(map(reach_of, graphs, feed.pair.names, strict=True)))
         for place, feed in enumerate(dataset.feeds)
         if feed.recipe
         and not feed.has_given_range

@@ -33,7 +33,7 @@ def levels_of(normalization: Normalization) -> Levels:
             parts = [list(map(float, part.split(","))) for part in normalization.split(":")]
         means, deviations = parts
         return _levels(1.0, means, deviations, " (--normalize)")
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         expected = "imagenet, or MEAN,MEAN,MEAN:STD,STD,STD for pixels in 0 to 1, with no STD of 0"
         raise InputError(f"--normalize {normalization}: expected {expected}.") from None
 
@@ -72,7 +72,7 @@ class Preprocessing:
     folders: Sequence[Path]  # where the models lie
 
     @classmethod
-    def of(cls, graphs: Sequence[Graph], normalization: Normalization | None) -> "Preprocessing":
+    def of(cls, graphs: Sequence[Graph], normalization: Normalization | None) -> Preprocessing:
         folders = []
         for source in (graph.source for graph in graphs):
             if isinstance(path := source.content, Path):

@@ -271,7 +271,7 @@ def _assign(
     rest = {place: slot for place, slot in slots.items() if place not in assigned}
     unused = [key for key in keys if key not in assigned.values()]
     is_positional = len(unused) == len(rest) and all(re.fullmatch(r"(arr|input)?_?\d*", key) for key in unused)
-    if is_positional and all(map(fits, rest.values(), unused)):
+    if is_positional and all(map(fits, rest.values(), unused, strict=True)):
         return assigned | dict(zip(rest, unused, strict=True))
     matches = [(place, key) for place, slot in rest.items() for key in unused if fits(slot, key)]
     is_unambiguous = len(matches) == len(dict(matches)) == len({key for _, key in matches})

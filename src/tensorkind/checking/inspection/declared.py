@@ -61,7 +61,7 @@ def _different_leaks(group: Group, structures: Structures) -> str | None:
     ]
     if readers[0] != readers[1]:  # the leak may take a way of its own, as in relu(x) - a * relu(-x)
         return None
-    ours, theirs = leaks = list(map(_leak, rectifiers, structures))
+    ours, theirs = leaks = list(map(_leak, rectifiers, structures, strict=True))
     if ours is None or theirs is None or math.isclose(ours, theirs, rel_tol=SLIGHT_PEAK_SHARE):
         return None
     # A range that starts at zero clamps as well.
@@ -118,7 +118,7 @@ def _clamp(span: Span, structure: Structure) -> tuple[float, float] | None:
 
 def _different_clamps(group: Group, structures: Structures) -> str | None:
     """A quantiser drops a clamp that its own range makes needless. It never adds one."""
-    ours, theirs = map(_clamp, group.spans, structures)
+    ours, theirs = map(_clamp, group.spans, structures, strict=True)
     pair = group.pair
     if pair.candidate.grid.limits[0] == 0 and (last := group.spans[0].working[-1:]) and not ours:
         is_lost = bool(theirs) and len(group.spans[1].working) == 1 and len(group.spans[0].having(*PRODUCTS)) == 1

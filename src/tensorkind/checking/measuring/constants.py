@@ -233,11 +233,11 @@ def _in_detail(
     )
     worst = int(off.argmax())
     slope = along[worst] / size[worst] if size[worst] else 0.0
-    left = math.sqrt(max(off[worst] - slope * along[worst], 0) * len(off) / max(free.sum(), 1))
+    left = math.sqrt(max(off[worst] - slope * along[worst], 0) * len(off) / max(int(free.sum()), 1))
     return replace(
         error,
         most_steps=_largest(deviation) if error.snr_db > -math.inf or not ours.any() else math.inf,
-        rms_steps=math.sqrt(off.sum() / max(free.sum(), 1)),
+        rms_steps=math.sqrt(off.sum() / max(int(free.sum()), 1)),
         gain=1 + float(slope),
         gain_share=float(slope * along[worst] / off[worst]) if off[worst] else 0.0,
         steps_beside_gain=left / max(abs(1 + slope), 1),

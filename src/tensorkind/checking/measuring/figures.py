@@ -135,7 +135,7 @@ class Gap:
     shape_conflict: bool = False
     identical: bool = True
 
-    def with_sample(self, found: Comparison) -> "Gap":
+    def with_sample(self, found: Comparison) -> Gap:
         return replace(
             self,
             values=self.values + found.count,

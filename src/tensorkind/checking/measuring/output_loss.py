@@ -70,7 +70,7 @@ class OutputLoss:
     distinct: tuple[frozenset[int], frozenset[int]] = (frozenset(), frozenset())
     is_uneven: tuple[bool, bool] = (False, False)
 
-    def merge(self, later: "OutputLoss") -> None:
+    def merge(self, later: OutputLoss) -> None:
         for name in (each.name for each in fields(Sums)):
             setattr(self.sums, name, getattr(self.sums, name) + getattr(later.sums, name))
         self.largest_sample_error = max(self.largest_sample_error, later.largest_sample_error)
@@ -155,7 +155,7 @@ def _mean_db(errors: Array, signals: Array, floors: Array) -> float:
     """Over the parts that hold anything."""
     counted = (signals > floors) | (errors > floors)
     with np.errstate(all="ignore"):
-        return decibels(counted.sum(), float(np.minimum(errors / (signals + floors), 1)[counted].sum()))
+        return decibels(int(counted.sum()), float(np.minimum(errors / (signals + floors), 1)[counted].sum()))
 
 
 def loss_of(
@@ -217,7 +217,7 @@ def _loss_of_stack(
     else:
         signals, errors = [sums.signal] * count, [sums.error] * count
     loss.largest_sample_error = max(errors)
-    snrs = list(map(decibels, signals, errors))
+    snrs = list(map(decibels, signals, errors, strict=True))
     if sums.nonfinite or (found.mismatches and not sums.error):
         snrs = [
             snr if compare(a, b, rtol=0, atol=0).ok else -math.inf

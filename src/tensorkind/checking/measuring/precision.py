@@ -36,7 +36,7 @@ class Lineage:
     precision: float = math.inf
     chance: Operator | None = None  # the first operator that draws random numbers
 
-    def __or__(self, other: "Lineage") -> "Lineage":
+    def __or__(self, other: Lineage) -> Lineage:
         if other.precision >= self.precision and (self.chance or not other.chance):
             return self
         return Lineage(min(self.precision, other.precision), self.chance or other.chance)

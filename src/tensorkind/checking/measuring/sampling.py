@@ -28,7 +28,7 @@ class Losses:
     worst: list[tuple[float, int]]  # the lowest SNRs of any output, with their samples
 
     @classmethod
-    def of(cls, outputs: Sequence[Watched], results: Seen, start: int, tolerance: Tolerance) -> "Losses":
+    def of(cls, outputs: Sequence[Watched], results: Seen, start: int, tolerance: Tolerance) -> Losses:
         losses, snrs = [], []
         for watched in outputs:
             first, second = watched.pair.names
@@ -38,7 +38,7 @@ class Losses:
         lowest = ((min(each), index) for index, each in enumerate(zip(*snrs, strict=True), start))
         return cls(losses, sorted(lowest)[:MOST_DEFAULT_SAMPLES])
 
-    def merge(self, later: "Losses") -> None:
+    def merge(self, later: Losses) -> None:
         for ours, theirs in zip(self.outputs, later.outputs, strict=True):
             ours.merge(theirs)
         self.worst = sorted(self.worst + later.worst)[:MOST_DEFAULT_SAMPLES]

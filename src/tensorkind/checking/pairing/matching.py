@@ -66,4 +66,4 @@ class Matching:
             if self._count == self._places.shape[1]:
                 self._places = np.tile(self._places, 2)
             self._places[:, self._count] = places
-            self._count, self._latest = self._count + 1, list(map(max, places, self._latest))
+            self._count, self._latest = self._count + 1, list(map(max, places, self._latest, strict=True))

@@ -25,7 +25,7 @@ class End:
     channels: Encoding | None = None  # what it has just been dequantised from, if that has a scale for each channel
 
     @classmethod
-    def of(cls, graph: Graph, name: str, example: Array | Sketch | None = None) -> "End":
+    def of(cls, graph: Graph, name: str, example: Array | Sketch | None = None) -> End:
         """`example` gives the type, which a file need not declare."""
         spec = graph.specs.get(name)
         element = graph.specs[name].dtype if example is None else dtype(example.dtype)
@@ -55,7 +55,7 @@ class Pair:
     @classmethod
     def between(
         cls, reference: End, candidate: End, axes: Axes = None, shapes: tuple[Shape, Shape] | None = None
-    ) -> "Pair":
+    ) -> Pair:
         # A format that keeps no scales holds the same integers as its quantised twin.
         if reference.encoding.dtype == candidate.encoding.dtype:
             if reference.encoding.is_exact:
@@ -93,7 +93,7 @@ class Pair:
         lows, highs = zip(self.reference.grid.limits, self.candidate.grid.limits, strict=True)
         return max(lows), min(highs)
 
-    def stacked(self, count: int) -> "Pair":
+    def stacked(self, count: int) -> Pair:
         """For so many samples along a new leading axis, which are far quicker to convert together than one by one."""
         ours, theirs = (End(end.name, end.encoding.stacked(), end.grid.stacked()) for end in self.ends)
         axes = self.axes and (0, *(axis + 1 for axis in self.axes))

@@ -34,7 +34,7 @@ class Manifest:
         return {METADATA_KEY: json.dumps(fields), **mark}
 
     @classmethod
-    def read(cls, file: TensorFile) -> "Manifest | None":
+    def read(cls, file: TensorFile) -> Manifest | None:
         if METADATA_KEY not in file.metadata:
             return None
         try:
@@ -57,5 +57,5 @@ class Manifest:
                 is_invented=INVENTED_KEY in file.metadata,
                 **present,
             )
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        except ValueError, TypeError, KeyError, AttributeError, RecursionError:
             raise FileError(f"{file.path}: its {METADATA_KEY} metadata is damaged.") from None

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from tensorkind.checking.windows.scratch import Scratch
 from tensorkind.dtypes import TensorSpec
@@ -16,8 +16,6 @@ from tensorkind.numerics.arrays import Array
 REFERENCE, CANDIDATE = 0, 1
 Values = dict[str, Array]
 Seen = Sequence[tuple[Values, Values]]  # both sides' tensors, for a few samples
-First = TypeVar("First")
-Second = TypeVar("Second")
 _FETCHED_BYTES = 1 << 23
 _SHARED_WEIGHT_BYTES = 1 << 27  # about what a worker takes before it loads anything
 
@@ -106,7 +104,7 @@ def take_turns(sides: Sides) -> bool:
     return min(side.graph.total_weight_bytes for side in sides) > _SHARED_WEIGHT_BYTES
 
 
-def on_both(sides: Sides, work: Callable[[Side], First]) -> tuple[First, First]:
+def on_both[First](sides: Sides, work: Callable[[Side], First]) -> tuple[First, First]:
     """Has both untouched models work: at once, or else in turn, starting with the one that is loaded."""
     if not take_turns(sides):
         return both(partial(work, sides[0]), partial(work, sides[1]))
@@ -126,13 +124,13 @@ def kept_outputs(side: Side, samples: Sequence[Sample]) -> list[Values]:
     return kept
 
 
-def both(first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
+def both[First, Second](first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
     """Calls them at once. If the first fails the second is not waited for: it may hang until its model is closed."""
     later = started(second)
     return first(), later.result()
 
 
-def started(call: Callable[[], Second]) -> Future[Second]:
+def started[Second](call: Callable[[], Second]) -> Future[Second]:
     """On a thread that nothing has to wait for."""
     later: Future[Second] = Future()
 

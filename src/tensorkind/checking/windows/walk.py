@@ -2,14 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import TypeVar
 
 from tensorkind.checking.sides.protocol import Sample, Side, Values
 from tensorkind.checking.sketch import Glimpse
 from tensorkind.dtypes import TensorSpec, dtype
 from tensorkind.models.graph import Graph, Operator, Role
 
-Item = TypeVar("Item")
 # A window's tensors, and its weights, exist several times over on their way through two runtimes.
 WINDOW_BYTES = 1 << 25
 _MOST_ITEMS = 1024  # runtimes load and run a model in more than linear time of its inputs and outputs
@@ -18,7 +16,7 @@ _WEIGHTS_PER_TENSOR_BYTE = 4  # weights are mostly read in place, and each load 
 _FIRST_GROWTH, _LATER_GROWTH, _LEAST_GUESS = 16, 2, 1 << 16
 
 
-def in_windows(items: Iterable[Item], size: Callable[[Item], float]) -> Iterator[list[Item]]:
+def in_windows[Item](items: Iterable[Item], size: Callable[[Item], float]) -> Iterator[list[Item]]:
     """Consecutive items that fit a window together. One that fits none has one to itself."""
     window: list[Item] = []
     total = 0.0

@@ -1,7 +1,5 @@
 """What `convert` does to one tensor: another axis order, another type, and the error that this causes."""
 
-from __future__ import annotations
-
 import math
 import threading
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Converts a tensor file's format, types and axis order, as a stream."""
 
-from __future__ import annotations
-
 import math
 import os
 import threading

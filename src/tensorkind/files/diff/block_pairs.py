@@ -1,7 +1,5 @@
 """Compares a tensor in one of ggml's block formats with one that it may have been made from."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace

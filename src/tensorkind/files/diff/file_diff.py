@@ -1,7 +1,5 @@
 """Compares two tensor files of any formats, tensor by tensor, as a stream."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """Pairs a checkpoint's tensors with those of a GGUF file, as llama.cpp's converter would have made them."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Which tensor of one file is compared with which of the other."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

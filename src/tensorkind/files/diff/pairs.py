@@ -1,7 +1,5 @@
 """Compares and explains pairs of stored tensors, piece by piece."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

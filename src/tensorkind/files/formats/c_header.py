@@ -1,7 +1,5 @@
 """A C and C++ header of typed, aligned arrays. With HIP's platform macro defined, vectors are HIP's own types."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """ONNX test_data_set folders: input_0.pb, input_1.pb, output_0.pb and so on."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """CSV and whitespace-separated text. What we write starts with a comment that gives the type and the shape."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re

@@ -1,7 +1,5 @@
 """GGUF files, whole or split as llama-gguf-split does it."""
 
-from __future__ import annotations
-
 import re
 from itertools import pairwise
 from pathlib import Path

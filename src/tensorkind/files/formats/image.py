@@ -1,7 +1,5 @@
 """Images, as height x width x channels, or height x width if grey, in the type that they are stored in."""
 
-from __future__ import annotations
-
 import warnings
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """NumPy's .npy. Notes follow the data, where NumPy and other readers do not look."""
 
-from __future__ import annotations
-
 import ast
 import math
 import re
@@ -147,7 +145,7 @@ def _parse_fields(text: str, size: int) -> Header:
             descr, fortran, dims = fields["descr"], bool(fields["fortran_order"]), fields["shape"]
         with warnings.catch_warnings(action="ignore"):
             stored = None if str(descr) in _TELLTALE else np.dtype(descr)
-    except (SyntaxError, ValueError, TypeError, KeyError, MemoryError, OverflowError):
+    except SyntaxError, ValueError, TypeError, KeyError, MemoryError, OverflowError:
         raise InputError(f"its header is damaged: {text.strip()!r:.120}") from None
     shape = checked_shape(dims, "")
     if stored is None:

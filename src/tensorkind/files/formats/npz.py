@@ -1,7 +1,5 @@
 """NumPy's .npz: a zip archive of .npy files. Notes follow the data of the last one."""
 
-from __future__ import annotations
-
 import re
 import struct
 import zipfile

@@ -1,7 +1,5 @@
 """JSON tensors as onnxruntime JavaScript has them, {type, dims, data}, and nested lists. Comments are allowed."""
 
-from __future__ import annotations
-
 import json
 import math
 import re

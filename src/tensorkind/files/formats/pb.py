@@ -1,7 +1,5 @@
 """One ONNX TensorProto. Notes are among its metadata_props."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
 from functools import partial
@@ -35,7 +33,7 @@ def read(path: Path, hint: Hint) -> Contents:
             proto.ParseFromString(buffer.data[:])
         else:
             left_on_disk = list(merge_around(buffer.data, 0, len(buffer), proto, _RAW_DATA))
-    except (DecodeError, IndexError):
+    except DecodeError, IndexError:
         raise InputError("it is truncated, damaged or not an ONNX TensorProto") from None
     if not proto.data_type:
         raise InputError("it has no element type, so it is not an ONNX TensorProto")

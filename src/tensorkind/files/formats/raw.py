@@ -1,7 +1,5 @@
 """Raw files: one tensor's packed little-endian bytes, and nothing else."""
 
-from __future__ import annotations
-
 import math
 from pathlib import Path
 

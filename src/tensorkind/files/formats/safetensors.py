@@ -1,7 +1,5 @@
 """safetensors: a length, a JSON header, and the tensors' bytes without gaps."""
 
-from __future__ import annotations
-
 import json
 import math
 import operator
@@ -49,7 +47,7 @@ def read(path: Path, hint: Hint) -> Contents:
             key, (low, high) = (entry["dtype"], *entry["shape"]), entry["data_offsets"]
             dtype, shape, size = layouts.get(key) or layouts.setdefault(key, _layout(name, entry))
             low, high = operator.index(low), operator.index(high)
-        except (KeyError, TypeError):
+        except KeyError, TypeError:
             raise InputError(f"{subject(name)} lacks a dtype, a shape or two data_offsets") from None
         if high - low != size:
             check_bytes(name, dtype, shape, high - low)

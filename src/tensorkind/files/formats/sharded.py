@@ -1,7 +1,5 @@
 """Sharded checkpoints: an index that maps each tensor to a shard beside it. Only safetensors are written."""
 
-from __future__ import annotations
-
 import glob
 import json
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """What torch.save writes, read by torch's restricted unpickler, which builds tensors and plain containers only."""
 
-from __future__ import annotations
-
 import re
 import reprlib
 import warnings
@@ -64,7 +62,7 @@ def _is_mappable(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
             members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
-    except (zipfile.BadZipFile, NotImplementedError):
+    except zipfile.BadZipFile, NotImplementedError:
         raise InputError("its zip archive is damaged or truncated, so its pickle cannot be found") from None
     if "constants.pkl" in members:
         raise InputError("it is a TorchScript program, which holds code and is never loaded; save its state_dict()")
@@ -83,6 +81,11 @@ def _load(torch: Any, path: Path, mappable: bool) -> object:
             raise InputError(
                 f"its pickle calls {needed[1]:.100}, which could run code and is never loaded. "
                 "Save tensors, numbers and plain containers only, as in a state_dict()"
+            ) from None
+        if "not in the zipfile format" in str(error):
+            raise InputError(
+                f"it is a pickle from before torch 1.6, which torch {torch.__version__} cannot keep from running code. "
+                "If you trust it, load it yourself and save it again"
             ) from None
         reason = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
         raise InputError(f"torch cannot read its pickle safely: {reason or type(error).__name__:.200}") from None
@@ -119,7 +122,7 @@ def _tensor(torch: Any, name: str, value: Any) -> Tensor:
         array = as_array(value)
         array.flags.writeable = False
         return Tensor.of(name, array)
-    except (InputError, DTypeError):
+    except InputError, DTypeError:
         raise InputError(
             f"{subject(name)} is a {type(value).__name__} of {value.dtype}, which cannot be read"
         ) from None

@@ -1,7 +1,5 @@
 """What llama.cpp's converter does to a Hugging Face checkpoint's tensors, for each architecture that is known here."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The real values of a tensor in one of ggml's block formats."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import cache, partial

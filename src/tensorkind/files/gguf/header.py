@@ -1,7 +1,5 @@
 """Parses a GGUF header. The gguf package's reader trusts its counts, and takes seconds over a tokenizer's strings."""
 
-from __future__ import annotations
-
 import json
 import struct
 import zlib

@@ -1,7 +1,5 @@
 """Finds the tensor of a GGUF file that the converter makes from each tensor of a checkpoint."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple

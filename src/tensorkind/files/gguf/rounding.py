@@ -5,8 +5,6 @@ error. But rounding never puts two values that share a scale in the opposite ord
 one step. What keeps the order, such as a wrong scale, shows in the size of the error.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from dataclasses import dataclass
@@ -118,7 +116,7 @@ class Findings:
             later.first if self.first is None else self.first,
             (self.rows + later.rows)[:_LISTED_ROWS],
             self.row_count + later.row_count,
-            _Sums(*map(operator.add, self.sums, later.sums)),
+            _Sums(*map(operator.add, self.sums, later.sums, strict=True)),
         )
 
     @property

@@ -1,7 +1,5 @@
 """Splits lines into cells, tells kinds of cell apart, and finds a file's separator and decimal mark."""
 
-from __future__ import annotations
-
 import csv
 import re
 

@@ -1,7 +1,5 @@
 """Tables whose cells are all numbers, and that can still be read in two ways."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple

@@ -3,8 +3,6 @@
 Only what cannot be a value is passed over. What could be either is kept and noted as a `Doubt`, or refused.
 """
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, field
 

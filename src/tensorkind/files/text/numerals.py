@@ -1,19 +1,15 @@
 """Numbers to and from decimal text, exactly. Shared by CSV, JSON and C headers."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal, InvalidOperation
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorkind.dtypes import SCALARS, DType, Kind
 from tensorkind.errors import InputError
 from tensorkind.numerics.arrays import Array, part_type
-
-Parsed = TypeVar("Parsed")
 
 # Values formatted at a time; as Python objects they take some hundred bytes each.
 TEXT_SPAN = 1 << 16
@@ -91,7 +87,7 @@ def parse_cells(
     parse: Callable[[str], float] = float if dtype.float_format else int
     try:
         return np.array(list(map(parse, cells)), wide_type(dtype))
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         pass
     numbers: list[float] = []
     for index, cell in enumerate(cells):
@@ -130,7 +126,7 @@ def parse_cell(cell: str) -> Decimal | None:
         if text.lstrip("+-").startswith("0x"):
             return Decimal(int(text[:40], 16))
         number = Decimal(_WORDS.get(text) or (text.removesuffix("f") if "." in text or "e" in text else text))
-    except (ValueError, InvalidOperation):
+    except ValueError, InvalidOperation:
         return None
     return None if number.is_snan() else number
 
@@ -149,7 +145,7 @@ def narrow(wide: Array, dtype: DType) -> Array:
     return result
 
 
-def with_inferred_type(parse: Callable[[DType], Parsed]) -> Parsed:
+def with_inferred_type[Parsed](parse: Callable[[DType], Parsed]) -> Parsed:
     """The result for the first of int64, uint64 and float64 that holds every number."""
     for name in ("int64", "uint64"):
         try:

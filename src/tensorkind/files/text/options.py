@@ -1,7 +1,5 @@
 """What a user can say about a text file whose layout is ambiguous."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """JSON in which a repeated key is an error, since it would silently drop a tensor."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from typing import Any

@@ -1,7 +1,5 @@
 """Reads the numbers of a text file in blocks, once its layout is known."""
 
-from __future__ import annotations
-
 import math
 import re
 import string

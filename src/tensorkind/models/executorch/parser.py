@@ -130,7 +130,7 @@ class Program:
     segments: Sequence[Bytes]
 
     @classmethod
-    def read(cls, data: Data, label: str) -> "Program":
+    def read(cls, data: Data, label: str) -> Program:
         if data[4:8] != IDENTIFIER:
             raise FileError(
                 f"{label}: not an ExecuTorch model: its identifier is {data[4:8]!r}, expected {IDENTIFIER!r}."
@@ -183,7 +183,7 @@ def _joined(parts: Sequence[Bytes | bytes]) -> tuple[bytes, list[int]]:
     whole, offsets = bytearray(), []
     for part in parts:
         offsets.append(len(whole))
-        whole += memoryview(part)  # type: ignore[arg-type]
+        whole += memoryview(part)
         whole += bytes(-len(whole) % ALIGNMENT + ALIGNMENT)
     return bytes(whole), offsets
 

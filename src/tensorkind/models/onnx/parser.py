@@ -55,7 +55,7 @@ def read_onnx_model(source: Path | bytes, label: str | None = None) -> OnnxModel
         elif source.stat().st_size:
             with source.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 left_on_disk = _parse_without_weights(data, proto)
-    except (DecodeError, IndexError):
+    except DecodeError, IndexError:
         raise FileError(f"{label}: not an ONNX model, or a truncated or damaged one.") from None
     if not proto.graph.output:
         raise FileError(f"{label}: not an ONNX model: it holds no graph with outputs.")

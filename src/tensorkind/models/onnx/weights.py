@@ -1,7 +1,5 @@
 """Every constant of an ONNX model, with the quantisation that its operators give it."""
 
-from __future__ import annotations
-
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace

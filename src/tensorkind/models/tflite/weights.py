@@ -1,7 +1,5 @@
 """The constant tensors of a TFLite model, with their quantisation."""
 
-from __future__ import annotations
-
 from functools import partial
 from pathlib import Path
 from typing import Any

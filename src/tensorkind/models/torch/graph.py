@@ -28,7 +28,7 @@ class TorchGraph(CallGraph):
     stored: Mapping[str, torch.Tensor]
     device: torch.device
     seeded: Callable[[], AbstractContextManager[Any]]  # keeps random operators off the caller's generator
-    retrace: Callable[[Arrays], "TorchGraph"] | None  # None if no value reached the Python code
+    retrace: Callable[[Arrays], TorchGraph] | None  # None if no value reached the Python code
 
     def constant(self, name: str) -> NDArray[Any]:
         return to_array(self.stored[name])
@@ -79,7 +79,7 @@ class TorchGraph(CallGraph):
             return None
         try:
             return self._computed(operators, [output], {name: fed[name] for name in reached}, _widely)[output]
-        except (RuntimeError, KeyError):  # a kernel has no float64 form, or an input is missing
+        except RuntimeError, KeyError:  # a kernel has no float64 form, or an input is missing
             return None
 
     def saved(self, operators: Sequence[Operator], inputs: Sequence[TensorSpec], outputs: Sequence[str]) -> bytes:

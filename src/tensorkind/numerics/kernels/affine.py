@@ -1,7 +1,5 @@
 """The kernels of affine quantisation: the range of each group, quantising and dequantising."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

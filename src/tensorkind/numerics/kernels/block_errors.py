@@ -1,7 +1,5 @@
 """The kernel that measures each block of a quantised tensor against the values that it was made from."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The kernel of the MX formats and NVFP4, which finds each block's scale and rounds its elements while in cache."""
 
-from __future__ import annotations
-
 import math
 from functools import cache
 

@@ -1,7 +1,5 @@
 """Turns a function that emits vector code into a cached Numba function that runs without the GIL."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Sequence
 from functools import cache

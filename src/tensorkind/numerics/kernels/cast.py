@@ -1,7 +1,5 @@
 """The kernel that converts one numeric type to another."""
 
-from __future__ import annotations
-
 from functools import cache
 
 from tensorkind.dtypes import DType

@@ -1,7 +1,5 @@
 """The kernel that measures every difference between two tensors in one pass."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache

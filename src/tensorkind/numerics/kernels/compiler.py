@@ -1,7 +1,5 @@
 """Compiles with Numba and guards its cache. Every use of an interface that Numba does not document is here."""
 
-from __future__ import annotations
-
 import os
 import threading
 import zlib

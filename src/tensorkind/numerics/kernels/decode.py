@@ -1,7 +1,5 @@
 """Reads elements of any numeric type as exact float32, float64 or integer lanes."""
 
-from __future__ import annotations
-
 import math
 
 from tensorkind.dtypes import SCALARS, DType, FloatFormat, Kind, Specials

@@ -1,7 +1,5 @@
 """Rounds float and integer lanes to the codes of any numeric type, in one step."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 

@@ -4,15 +4,13 @@ Numba's loop vectoriser gives up on block maxima, half floats and mixed widths, 
 Explicit vectors avoid all that, and LLVM lowers them to whatever the CPU has.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 
-Operand: TypeAlias = "Lanes | int | float"
+type Operand = "Lanes | int | float"
 
 _FLOAT_TYPES = {"f16": ir.HalfType(), "f32": ir.FloatType(), "f64": ir.DoubleType()}
 

@@ -1,7 +1,5 @@
 """The kernel that takes integers to normalised floats, or back."""
 
-from __future__ import annotations
-
 from functools import cache
 
 from tensorkind.dtypes import DType

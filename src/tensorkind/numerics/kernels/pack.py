@@ -1,7 +1,5 @@
 """The kernels that move between one element per item and densely packed bits."""
 
-from __future__ import annotations
-
 from functools import cache
 
 from tensorkind.numerics.kernels import Kernel

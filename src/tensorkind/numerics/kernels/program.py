@@ -1,7 +1,5 @@
 """Memory, variables and control flow for writing kernels."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace

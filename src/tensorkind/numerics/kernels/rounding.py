@@ -1,7 +1,5 @@
 """Every rounding mode, for bits that are shifted out and for fractions."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tensorkind.numerics.kernels.lanes import Lanes, Operand, select

@@ -4,8 +4,6 @@ Float32 has twice the lanes of float64 but rounds, so every limit errs towards d
 run in float64, and the results are those of float64 throughout.
 """
 
-from __future__ import annotations
-
 from tensorkind.dtypes import FloatFormat
 from tensorkind.numerics.kernels.decode import SINGLE
 from tensorkind.numerics.kernels.lanes import Lanes, select

@@ -1,7 +1,5 @@
 """The kernel that summarises a tensor in one pass."""
 
-from __future__ import annotations
-
 import math
 from functools import cache
 

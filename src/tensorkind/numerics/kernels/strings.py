@@ -1,7 +1,5 @@
 """The kernel that compares two arrays of Python strings, and sees in the same pass that they hold nothing else."""
 
-from __future__ import annotations
-
 import ctypes
 from functools import cache
 from typing import Any

@@ -1,7 +1,5 @@
 """The kernel that copies a transposed array into C order, in square blocks that are turned in registers."""
 
-from __future__ import annotations
-
 from functools import cache
 
 from tensorkind.numerics.kernels import Kernel

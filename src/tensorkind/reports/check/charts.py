@@ -110,7 +110,7 @@ def fault_pictures(evidence: Example) -> Pictures:
         (f"axis {axis} ({size.shape[axis]})", _png(along(axis)[np.newaxis])) for axis in long_axes if axis not in plane
     ]
     return Pictures(
-        (np.log1p(counts) / math.log1p(max(counts.max(), 1))).tolist(), reach, _png(along(*plane)), caption, strips
+        (np.log1p(counts) / math.log1p(counts.max(initial=1))).tolist(), reach, _png(along(*plane)), caption, strips
     )
 
 

@@ -26,7 +26,7 @@ class Labels:
             self._labels[name] = label if counts[label] == 1 else shorten(label, width - len(mark)) + mark
 
     @classmethod
-    def of(cls, result: Result, width: int) -> "Labels":
+    def of(cls, result: Result, width: int) -> Labels:
         names = [name for layer in result.layers for name in (layer.candidate, layer.inner)]
         names += [found.candidate for found in result.ranges]
         names += [name for each in result.inputs for name in (each.reference, each.candidate)]

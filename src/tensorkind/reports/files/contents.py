@@ -1,7 +1,5 @@
 """A tensor file's contents, for the terminal and as JSON."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """What `convert` did, as text and as JSON."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from tensorkind.files.convert.conversion import Conversion

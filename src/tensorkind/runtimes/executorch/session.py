@@ -26,7 +26,7 @@ def describe() -> dict[str, str]:
     }
 
 
-def load(source: Source, options: Options) -> "ExecuTorchSession":
+def load(source: Source, options: Options) -> ExecuTorchSession:
     options.refuse_unknown("executorch")
     if not source.is_variant:
         _set_threads(options.threads)

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from annotationlib import Format
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -63,7 +64,8 @@ class Function(Hosted):
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     try:
-        return inspect.signature(function)
+        # An annotation may name what only a type checker imports.
+        return inspect.signature(function, annotation_format=Format.STRING)
     except ValueError:  # it is written in C, or in TorchScript
         return ANY_ARGUMENTS
 

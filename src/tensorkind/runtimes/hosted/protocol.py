@@ -56,7 +56,7 @@ class Hosted(ABC):
     def trace(self, interface: Interface, fed: Values) -> Graph:
         """The operators that it runs on these inputs, as far as they can be known."""
 
-    def suited_to(self, other: Graph) -> "Hosted":
+    def suited_to(self, other: Graph) -> Hosted:
         """The part of it that an export with these inputs and outputs was made from."""
         return self
 
@@ -76,7 +76,7 @@ class Hosted(ABC):
         """With the narrower arithmetic that its framework's switches allow its device."""
         return graph
 
-    def with_fixed_draws(self, graph: Graph) -> "Hosted | None":
+    def with_fixed_draws(self, graph: Graph) -> Hosted | None:
         """The same model with the numbers of `models.draws` in place of random ones; None if that cannot be done."""
         return None
 
@@ -96,7 +96,7 @@ def as_model_error(label: str) -> Iterator[None]:
     """Turns whatever the user's code raises into a ModelError that says where."""
     try:
         yield
-    except (Error, MemoryError):
+    except Error, MemoryError:
         raise
     except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]

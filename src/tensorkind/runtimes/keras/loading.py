@@ -63,7 +63,7 @@ def _refuse_code(path: Path, label: str) -> None:
             json.loads(
                 json.dumps(json.loads(archive.read("config.json")) | {"compile_config": None}), object_hook=checked
             )
-    except (zipfile.BadZipFile, OSError, KeyError, TypeError, ValueError, RecursionError, zlib.error):
+    except zipfile.BadZipFile, OSError, KeyError, TypeError, ValueError, RecursionError, zlib.error:
         raise FileError(f"{label}: not a Keras 3 model, or a damaged one.") from None
 
 

@@ -89,7 +89,7 @@ class Interpreter:
         # No reference to the wrapper is kept: it would outlive the delegate, and the public methods count them.
         try:
             return getattr(self._public._interpreter, method)(*arguments)
-        except (AttributeError, TypeError):
+        except AttributeError, TypeError:
             raise ModelError(
                 f"this needs the private method {method} of LiteRT's interpreter, which ai-edge-litert "
                 f"{litert_version()} has changed. Upgrade tensorkind, or run: pip install 'ai-edge-litert<2.6'"

@@ -24,7 +24,7 @@ def describe() -> dict[str, str]:
     return {"version": litert_version(), "providers": ", ".join([*KERNELS, "delegate=LIBRARY"])}
 
 
-def load(source: Source, options: Options) -> "LiteRtSession":
+def load(source: Source, options: Options) -> LiteRtSession:
     return LiteRtSession(source, options)
 
 

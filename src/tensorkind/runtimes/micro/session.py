@@ -24,7 +24,7 @@ def describe() -> dict[str, str]:
     return {"version": tflite_micro.__version__, "providers": "reference kernels, arena=BYTES"}
 
 
-def load(source: Source, options: Options) -> "MicroSession":
+def load(source: Source, options: Options) -> MicroSession:
     options.refuse_unknown("micro", settings=["arena"])
     return MicroSession(source, options)
 

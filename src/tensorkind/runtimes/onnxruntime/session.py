@@ -40,7 +40,7 @@ def describe() -> dict[str, str]:
     return {"version": ort.__version__, "providers": ", ".join(["reference", *ort.get_available_providers()])}
 
 
-def load(source: Source, options: Options) -> "OrtSession":
+def load(source: Source, options: Options) -> OrtSession:
     return OrtSession(source, options)
 
 

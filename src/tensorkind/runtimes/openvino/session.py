@@ -38,7 +38,7 @@ def describe() -> dict[str, str]:
     return {"version": ov.__version__.partition("-")[0], "providers": providers}
 
 
-def load(source: Source, options: Options) -> "OpenVinoSession":
+def load(source: Source, options: Options) -> OpenVinoSession:
     with _own_words():
         return OpenVinoSession(source, options)
 

@@ -1,6 +1,5 @@
 """A Hugging Face model, from a folder or from the hub. Only classes that come with `transformers` are used."""
 
-import inspect
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ import transformers
 from tensorkind.dtypes import SCALARS, TensorSpec
 from tensorkind.errors import FileError, InputError
 from tensorkind.models.graph import Graph
+from tensorkind.runtimes.hosted.function import signature_of
 from tensorkind.runtimes.hosted.nesting import PASTS
 from tensorkind.runtimes.hosted.protocol import Hosted
 from tensorkind.runtimes.torch.module import TorchModule
@@ -52,7 +52,7 @@ class HubModel(TorchModule):
             self.notes += (f"{label} lacks {len(missing)} weights ({listed}), so those are random.",)
 
     @classmethod
-    def load(cls, folder: Path, label: str, option: str | None) -> "HubModel":
+    def load(cls, folder: Path, label: str, option: str | None) -> HubModel:
         """In float32, as exports mostly are, unless `option` names another type."""
         if (element := (option or _TYPES[0]).lower()) not in _TYPES:
             raise InputError(f"{label}: torch has no option {option!r}; expected one of {', '.join(_TYPES)}.")
@@ -68,7 +68,7 @@ class HubModel(TorchModule):
                     weights_only=True,
                     output_loading_info=True,
                 )
-        except (FileError, MemoryError):
+        except FileError, MemoryError:
             raise
         except Exception as error:  # the loader raises whatever its parsers do
             raise FileError(f"{label} cannot be loaded: {' '.join(str(error).split())}") from error
@@ -88,7 +88,7 @@ class HubModel(TorchModule):
         elif "last_hidden_state" in outputs and "logits" not in outputs:
             part = part.base_model
         if part is not self._whole:
-            self._target, self.signature = part, inspect.signature(getattr(part, "forward", part))
+            self._target, self.signature = part, signature_of(getattr(part, "forward", part))
         return self
 
 
@@ -100,7 +100,7 @@ def _decode(
     past_key_values: Any = None,
 ) -> Any:
     """An encoder-decoder model's second half, by the names that its exports use."""
-    past = next(name for name in PASTS if name in inspect.signature(model.forward).parameters)
+    past = next(name for name in PASTS if name in signature_of(model.forward).parameters)
     return model(
         decoder_input_ids=input_ids,
         encoder_outputs=(encoder_hidden_states,),
@@ -158,6 +158,6 @@ def _usual_inputs(module: Any) -> tuple[TensorSpec, ...]:
     }
     inputs = [TensorSpec(ids, ("batch", "length"), name) for name in tokens if main == "input_ids"]
     inputs += [TensorSpec(floats, ("batch", *shapes[main]), main)] if main in shapes else []
-    if inputs and config.is_encoder_decoder and "decoder_input_ids" in inspect.signature(module.forward).parameters:
+    if inputs and config.is_encoder_decoder and "decoder_input_ids" in signature_of(module.forward).parameters:
         inputs.append(TensorSpec(ids, ("batch", "decoder_length"), "decoder_input_ids"))
     return tuple(inputs)

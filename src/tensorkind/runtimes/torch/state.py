@@ -57,7 +57,7 @@ class Snapshot:
         has_changed = False
         for container, items in self._containers.values():
             now = _items(container)
-            if len(now) != len(items) or not all(map(operator.is_, now, items)):
+            if len(now) != len(items) or not all(map(operator.is_, now, items, strict=True)):
                 has_changed = True
                 container.clear()
                 if isinstance(container, dict):

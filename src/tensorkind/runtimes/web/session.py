@@ -38,7 +38,7 @@ def describe() -> dict[str, str]:
     return {"version": f"{version} on Node {node_version}", "providers": "reference, wasm", "location": str(package)}
 
 
-def load(source: Source, options: Options) -> "WebSession":
+def load(source: Source, options: Options) -> WebSession:
     options.refuse_unknown("web", ["reference", "wasm"])
     return WebSession(source, options)
 
@@ -64,7 +64,7 @@ class _Node:
             requests.flush()
             reply = json.loads(self._read(int(self._read(4).view("<u4")[0])).tobytes())
             results = [self._read(size) for size in reply["sizes"]]
-        except (EOFError, BrokenPipeError):
+        except EOFError, BrokenPipeError:
             # The worker's models are gone with it. The parent reports Node's last words, and loads them again.
             status = self._process.wait()
             raise SystemExit(f"Node was stopped ({signal.strsignal(-status)})." if status < 0 else 1) from None
@@ -121,7 +121,7 @@ class WebSession:
         wanted = [name for name in self._source.outputs if name not in self._containers]
         request = {"key": self._key, "inputs": headers, "outputs": list(map(self._outer, wanted))}
         reply, buffers = self._node.call("run", request, buffers)
-        results = dict(zip(wanted, map(decode_tensor, reply["outputs"], buffers), strict=True))
+        results = dict(zip(wanted, map(decode_tensor, reply["outputs"], buffers, strict=True), strict=True))
         results |= {name: results[name].astype(self._bridged[name].numpy) for name in self._bridged.keys() & wanted}
         return [results.get(name, []) for name in self._source.outputs]
 

@@ -125,7 +125,7 @@ class Worker:
         self._watchdog.deadlines[threading.get_ident()] = time.monotonic() + seconds
         try:
             yield
-        except (EOFError, OSError, ValueError):  # the last is that of a pipe that another thread has closed
+        except EOFError, OSError, ValueError:  # the last is that of a pipe that another thread has closed
             message = self._describe_death(method)
             self.close()
             raise WorkerDiedError(f"{subject}: {message}") from None
