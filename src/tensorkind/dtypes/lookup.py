@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import numpy as np
 
 # Also torch dtypes, which cannot be named without importing torch.
-type DTypeLike = "DType | str | np.dtype[Any] | type | Any"
+type DTypeLike = DType | str | np.dtype[Any] | type | Any
 
 _NICKNAMES = {
     "half": "float16",

@@ -11,7 +11,7 @@ from tensorkind.errors import DTypeError, InputError
 
 type Array = NDArray[Any]
 type ArrayLike = Any  # also torch tensors, which cannot be named without importing torch
-type Shape = "int | tuple[int, ...] | list[int]"
+type Shape = int | tuple[int, ...] | list[int]
 
 
 def as_array(source: ArrayLike) -> Array:

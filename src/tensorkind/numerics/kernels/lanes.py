@@ -10,7 +10,7 @@ from typing import Any
 
 from llvmlite import ir
 
-type Operand = "Lanes | int | float"
+type Operand = Lanes | int | float
 
 _FLOAT_TYPES = {"f16": ir.HalfType(), "f32": ir.FloatType(), "f64": ir.DoubleType()}
 
