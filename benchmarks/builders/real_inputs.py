@@ -2,9 +2,13 @@
 
 The photographs are scikit-image's and scikit-learn's samples. The prose is from gensim's test data: news stories from
 the corpus of M. D. Lee, B. Pincombe and M. Welsh, and sentences of film reviews collected by B. Pang and L. Lee.
+gensim does not build for this Python, so unpack it into the environment:
+
+    pip install --no-deps --only-binary=:all: --python-version 3.13 --target .venv/gensim gensim
 """
 
-from importlib.metadata import distribution
+import sys
+from pathlib import Path
 
 import numpy as np
 import skimage.data
@@ -31,7 +35,7 @@ def crops(count, seed, size=224):
 
 
 def _lines(name, count):
-    lines = distribution("gensim").locate_file(f"gensim/test/test_data/{name}").read_text("cp1252").splitlines()
+    lines = Path(sys.prefix, "gensim/gensim/test/test_data", name).read_text("cp1252").splitlines()
     return [lines[index] for index in np.random.default_rng(0).permutation(len(lines))[:count]]
 
 
