@@ -147,7 +147,7 @@ def test_node_dying_is_an_error_and_closing_leaves_none(tmp_path):
     with tk.open(dequantizer(tmp_path / "m.onnx", "int8"), "web") as model:
         (node,) = new_nodes()
         node.kill()
-        with pytest.raises(ModelError, match=r"web crashed.*Node was stopped"):
+        with pytest.raises(ModelError, match=r"web crashed \(exit status 1\).*Node was stopped"):
             model.run(x)
         assert model.run(x)[0].tolist() == x.tolist()
         (node,) = new_nodes()

@@ -95,6 +95,11 @@ def main() -> None:
         reply: tuple[object, Error | str | None]
         try:
             reply = (getattr(requests, method)(*arguments), None)
+        except SystemExit as leaving:
+            # Unwinding would close the pipe first, and the parent would end this process before it had said why.
+            if isinstance(leaving.code, str):
+                print(leaving.code, file=sys.stderr, flush=True)
+            os._exit(leaving.code if isinstance(leaving.code, int) else 1)
         except Exception as error:
             reply = (None, error if isinstance(error, Error) else str(error) or type(error).__name__)
         faulthandler.cancel_dump_traceback_later()
