@@ -15,11 +15,11 @@ import platformdirs
 from tensorkind.errors import InputError, ModelError, suggest
 from tensorkind.files.atomic import atomic_folder
 
-_CONVERTER = "tosa-converter-for-tflite"
+TOSA_CONVERTER = "tosa-converter-for-tflite"
 _NATIVE_TOOLS = ("tosa_reference_model", "tosa-translate", "tosa-opt")
-TOSA_TOOLS = (*_NATIVE_TOOLS, _CONVERTER)
+TOSA_TOOLS = (*_NATIVE_TOOLS, TOSA_CONVERTER)
 WEB_PACKAGE = "onnxruntime-web"
-_RELEASES = {"tosa-tools": "2026.11.0", _CONVERTER: "2026.2.0"}
+_RELEASES = {"tosa-tools": "2026.11.0", TOSA_CONVERTER: "2026.2.0"}
 # The converter is an extension module, and Arm builds it for no newer Python.
 _CONVERTERS_PYTHONS = ("3.13", "3.12", "3.11")
 _INTERPRETER = "interpreter.txt"
@@ -57,7 +57,7 @@ class Tool:
 
 def find_tosa_tool(name: str) -> Tool:
     """From the PATH, else from the cache."""
-    packages: Path | None = _pip_folder(_CONVERTER if name == _CONVERTER else "tosa-tools")
+    packages: Path | None = _pip_folder(TOSA_CONVERTER if name == TOSA_CONVERTER else "tosa-tools")
     if on_path := shutil.which(name):
         beside = Path(on_path).resolve().parents[1].glob("lib/python*/site-packages/tosa_tools")
         packages = next((package.parent for package in beside), None)
@@ -107,7 +107,7 @@ def _pip_for_converter(folder: Path) -> list[str]:
             answer = subprocess.run(ask, stdin=subprocess.DEVNULL, capture_output=True, check=False)
             if not answer.returncode:
                 (folder / _INTERPRETER).write_bytes(answer.stdout)
-                return _pip(_CONVERTER, folder, "--python-version", version)
+                return _pip(TOSA_CONVERTER, folder, "--python-version", version)
     raise ModelError(
         f".tosa files can run, but .tflite files need Arm's converter, which runs only on an older Python. Put one of "
         f"{', '.join(f'python{version}' for version in _CONVERTERS_PYTHONS)} on the PATH, then run: "
@@ -145,7 +145,7 @@ _RECIPES = {
         _Part(
             lambda: map(find_tosa_tool, _NATIVE_TOOLS), partial(_pip_folder, "tosa-tools"), partial(_pip, "tosa-tools")
         ),
-        _Part(lambda: [find_tosa_tool(_CONVERTER)], partial(_pip_folder, _CONVERTER), _pip_for_converter),
+        _Part(lambda: [find_tosa_tool(TOSA_CONVERTER)], partial(_pip_folder, TOSA_CONVERTER), _pip_for_converter),
     ),
     "web": (_Part(lambda: (find_node(), find_web_package()), _web_folder, _npm),),
 }

@@ -10,10 +10,10 @@ from tensorkind.errors import ModelError
 from tensorkind.models.graph import Source
 from tensorkind.models.tflite.parser import items, read_tflite_model
 from tensorkind.models.tosa import graph as tosa
+from tensorkind.runtimes.install import TOSA_CONVERTER
 from tensorkind.runtimes.protocol import Options, Session, Value
 from tensorkind.runtimes.tosa.tools import Workshop
 
-_CONVERTER = "tosa-converter-for-tflite"
 _FAILURE = "Arm's tools cannot turn the model into TOSA"
 _CONVERSIONS_KEPT = 8
 Shapes = tuple[tuple[int, ...], ...]
@@ -64,7 +64,7 @@ class ConvertedSession:
             workshop.run(*command, "-o", result, writes=[result], failure=_FAILURE)
             return result
 
-        module = stage("converted", _CONVERTER, "model.tflite")
+        module = stage("converted", TOSA_CONVERTER, "model.tflite")
         types = (self._model.spec(self._subgraph, index, "") for index in range(len(self._subgraph.tensors)))
         try:
             if any(spec and spec.dtype.kind is Kind.UINT for spec in types):
@@ -74,7 +74,8 @@ class ConvertedSession:
             stage("out.tosa", "tosa-translate", "--serialize", module)
         except ModelError:
             # The converter leaves what it cannot convert in place, and only its text shows what that is.
-            text = (workshop.folder / stage("text", _CONVERTER, "model.tflite", "--text")).read_text(errors="replace")
+            listing = workshop.folder / stage("text", TOSA_CONVERTER, "model.tflite", "--text")
+            text = listing.read_text(errors="replace")
             left = re.findall(r'= "?tfl?\.(?!pseudo|no_value)(\w+)(?:.*custom_code = "([^"]*)")?', text)
             if names := dict.fromkeys(custom or builtin.upper() for builtin, custom in left):
                 raise ModelError(f"{_FAILURE}: the converter has no rule for its {', '.join(names)}.") from None
